@@ -5,6 +5,8 @@
 
 mod cli;
 
+mod security;
+
 mod model;
 
 mod runtime;
