@@ -1,15 +1,25 @@
 //! The vocabulary that every other module shares: ids, errors and settings.
 
+mod broker_config;
 mod codec;
 mod error;
 mod ids;
 mod keep;
 mod log_config;
+mod settings;
+mod topic_config;
+mod topic_name;
 
+pub use broker_config::{BrokerConfig, Endpoint, Limits, Listener};
 pub use codec::Codec;
-pub use error::{ApiError, ErrorCode};
+pub use error::{ApiError, ErrorCode, Excerpt};
 pub use ids::{
     LeaderEpoch, LogIndex, NodeId, Offset, PartitionKey, PartitionName, Producer, ShardId, TopicId,
 };
 pub use keep::{GroupBy, Keep, KeepRules};
 pub use log_config::LogConfig;
+pub use settings::{Kind, SETTINGS, Setting};
+pub use topic_config::{ConfigSource, TopicConfig};
+pub use topic_name::{
+    METADATA_TOPIC, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, is_internal_topic, validate_topic_name,
+};

@@ -1,9 +1,26 @@
 //! Shards, and the tools that tasks on one shard use to wait for each other.
 
+mod budget;
+mod deadlines;
+mod launch;
+mod mesh;
+mod metrics;
+mod net;
+mod process;
 mod scheduler;
+mod shard;
 mod signal;
 mod turn;
 
+pub use budget::{Budget, Reservation};
+#[cfg(test)]
+pub use launch::on_shards;
+pub use launch::{LaunchError, allowed_cores, run_shards};
+pub use mesh::Call;
+pub use metrics::{Counter, Histogram, Report};
+pub use net::{Acceptor, Socket, bind};
+pub use process::{hold_stop_signals, raise_open_file_limit, stop_requested};
 pub use scheduler::{Pacer, Scheduler};
+pub use shard::Shard;
 pub use signal::Signal;
 pub use turn::Turn;

@@ -1,0 +1,183 @@
+//! The configs that were set on a topic, and how they combine with the defaults.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::settings::list_items;
+use super::{ApiError, Codec, ErrorCode, KeepRules, LogConfig, Setting};
+
+/// Only what was set, even if to its default. Each value has been checked on its own.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TopicConfig(BTreeMap<String, String>);
+
+/// Where the value in force comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConfigSource {
+    Topic,
+    Broker,
+    Default,
+}
+
+impl TopicConfig {
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), ApiError> {
+        let value = Setting::named(name)?.normalize(value)?;
+        self.0.insert(name.to_owned(), value);
+        Ok(())
+    }
+
+    pub fn unset(&mut self, name: &str) -> Result<(), ApiError> {
+        self.0.remove(Setting::named(name)?.name);
+        Ok(())
+    }
+
+    /// Adds `items` to the list in force, or takes them out of it.
+    pub fn edit_list(
+        &mut self,
+        name: &str,
+        items: &str,
+        add: bool,
+        defaults: &Self,
+    ) -> Result<(), ApiError> {
+        let setting = Setting::named(name)?;
+        if !setting.kind.is_list() {
+            return Err(setting.refuse(items, "only a list can be appended to or subtracted from"));
+        }
+        let current = self.effective(setting, defaults).0.unwrap_or_default();
+        let mut list: Vec<_> = list_items(current).collect();
+        match add {
+            true => list.extend(list_items(items)),
+            false => list.retain(|item| !list_items(items).any(|gone| gone == *item)),
+        }
+        self.set(name, &list.join(","))
+    }
+
+    /// The value in force, given the broker's `defaults`.
+    pub fn effective<'a>(
+        &'a self,
+        setting: &Setting,
+        defaults: &'a Self,
+    ) -> (Option<&'a str>, ConfigSource) {
+        match (self.get(setting.name), defaults.get(setting.name)) {
+            (Some(value), _) => (Some(value), ConfigSource::Topic),
+            (None, Some(value)) => (Some(value), ConfigSource::Broker),
+            (None, None) => (setting.default, ConfigSource::Default),
+        }
+    }
+
+    /// Checks the configs against each other, and gives what the topic's partitions act on.
+    pub fn resolve(&self, defaults: &Self) -> Result<LogConfig, ApiError> {
+        let values = InForce(self, defaults);
+        let policy = values.text("cleanup.policy")?.unwrap_or_default();
+        let config = LogConfig {
+            delete: list_items(policy).any(|item| item == "delete"),
+            compact: list_items(policy).any(|item| item == "compact"),
+            retention_ms: Some(values.parsed("retention.ms")?).filter(|ms| *ms >= 0),
+            retention_bytes: values.parsed::<i64>("retention.bytes")?.try_into().ok(),
+            segment_bytes: values.parsed("segment.bytes")?,
+            segment_ms: values.parsed("segment.ms")?,
+            delete_retention_ms: values.parsed("delete.retention.ms")?,
+            min_cleanable_dirty_ratio: values.parsed("min.cleanable.dirty.ratio")?,
+            min_compaction_lag_ms: values.parsed("min.compaction.lag.ms")?,
+            max_compaction_lag_ms: values.parsed("max.compaction.lag.ms")?,
+            max_message_bytes: values.parsed("max.message.bytes")?,
+            min_insync_replicas: values.parsed("min.insync.replicas")?,
+            compression: match values.text("compression.type")? {
+                Some("uncompressed") => Some(Codec::None),
+                Some("gzip") => Some(Codec::Gzip),
+                Some("snappy") => Some(Codec::Snappy),
+                Some("lz4") => Some(Codec::Lz4),
+                Some("zstd") => Some(Codec::Zstd),
+                _ => None,
+            },
+            log_append_time: values.text("message.timestamp.type")? == Some("LogAppendTime"),
+            timestamp_before_max_ms: values.parsed("message.timestamp.before.max.ms")?,
+            timestamp_after_max_ms: values.parsed("message.timestamp.after.max.ms")?,
+            markers_enabled: values.parsed("whittle.markers.enable")?,
+            keep: KeepRules::parse(
+                values.text("whittle.keep")?,
+                values.text("whittle.keep.by")?,
+            )?,
+        };
+        let conflict = if config.min_compaction_lag_ms > config.max_compaction_lag_ms {
+            "min.compaction.lag.ms must not be greater than max.compaction.lag.ms"
+        } else if values.parsed("remote.storage.enable")? {
+            "remote.storage.enable must be false: whittle has no tiered storage"
+        } else {
+            return Ok(config);
+        };
+        Err(ApiError::new(ErrorCode::InvalidConfig, conflict))
+    }
+}
+
+/// A topic's configs, and the broker's defaults.
+struct InForce<'a>(&'a TopicConfig, &'a TopicConfig);
+
+impl<'a> InForce<'a> {
+    fn text(&self, name: &str) -> Result<Option<&'a str>, ApiError> {
+        Ok(self.0.effective(Setting::named(name)?, self.1).0)
+    }
+
+    fn parsed<T: FromStr>(&self, name: &str) -> Result<T, ApiError> {
+        let (setting, text) = (Setting::named(name)?, self.text(name)?.unwrap_or_default());
+        let unreadable = |_| setting.refuse(text, "it cannot be read");
+        text.parse().map_err(unreadable)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(pairs: &[(&str, &str)]) -> TopicConfig {
+        let mut config = TopicConfig::default();
+        for (name, value) in pairs {
+            config.set(name, value).unwrap();
+        }
+        config
+    }
+
+    #[test]
+    fn the_tables_defaults_are_the_engines() {
+        assert_eq!(config(&[]).resolve(&config(&[])), Ok(LogConfig::default()));
+    }
+
+    #[test]
+    fn a_topics_value_beats_the_brokers() {
+        let defaults = config(&[("retention.ms", "5"), ("retention.bytes", "7")]);
+        let resolved = config(&[("retention.ms", "-1")])
+            .resolve(&defaults)
+            .unwrap();
+        assert_eq!(resolved.retention_ms, None);
+        assert_eq!(resolved.retention_bytes, Some(7));
+    }
+
+    #[test]
+    fn appending_starts_from_the_value_in_force() {
+        let (mut topic, defaults) = (config(&[]), config(&[]));
+        let name = "cleanup.policy";
+        topic.edit_list(name, "compact", true, &defaults).unwrap();
+        assert_eq!(topic.get(name), Some("delete,compact"));
+        topic.edit_list(name, "delete", false, &defaults).unwrap();
+        assert_eq!(topic.get(name), Some("compact"));
+        assert!(topic.edit_list("flush.ms", "1", true, &defaults).is_err());
+    }
+
+    #[test]
+    fn configs_that_conflict_are_refused() {
+        let lags = [
+            ("min.compaction.lag.ms", "2"),
+            ("max.compaction.lag.ms", "1"),
+        ];
+        let tiered = [("remote.storage.enable", "true")];
+        for pairs in [&lags[..], &tiered, &[("whittle.keep", "A:1")]] {
+            let error = config(pairs).resolve(&config(&[])).unwrap_err();
+            assert!(error.message.contains(pairs[0].0), "{error}");
+        }
+    }
+}

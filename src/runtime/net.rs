@@ -1,0 +1,208 @@
+//! TCP on a shard: system calls that never block, and io_uring to say when to try again.
+//!
+//! glommio's own listener sets SO_REUSEPORT, which lets a second broker share a port in silence,
+//! and its stream can only read into memory that has been initialised.
+
+use std::io::{self, IoSlice, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures_lite::{AsyncRead, AsyncWrite};
+use glommio::io::{PollState, PollableFd};
+
+/// Listens on `address`, or fails if anything else does. The result may move to any shard.
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let listener = TcpListener::bind(address)?;
+    listener.set_nonblocking(true)?;
+    // SAFETY: the descriptor is open. Listening again only sets the backlog, which the kernel
+    // caps at net.core.somaxconn.
+    if unsafe { libc::listen(listener.as_raw_fd(), i32::MAX) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(listener)
+}
+
+/// Accepts connections on the shard that made it.
+pub struct Acceptor(PollableFd<TcpListener>);
+
+impl Acceptor {
+    /// Takes a listener from [`bind`].
+    pub fn new(listener: TcpListener) -> io::Result<Self> {
+        Ok(Self(PollableFd::new(listener)?))
+    }
+
+    /// The stream may move to any shard. Dropping the future loses no connection.
+    pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        loop {
+            match self.0.get_ref().accept() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.0.readable().await?
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+/// A connection, bound to the shard that made it.
+pub struct Socket {
+    // The polls come first, so that they are cancelled before the descriptor is closed.
+    readable: PollState,
+    writable: PollState,
+    /// The last read emptied the kernel's buffer, so the next one would only be told to wait.
+    drained: bool,
+    full: bool,
+    stream: PollableFd<TcpStream>,
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        stream.set_nodelay(true)?;
+        Ok(Self {
+            readable: PollState::new(),
+            writable: PollState::new(),
+            drained: false,
+            full: false,
+            stream: PollableFd::new(stream)?,
+        })
+    }
+
+    /// Appends up to `limit` bytes to `buffer`, within its capacity. Gives 0 at the end.
+    pub fn poll_append(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut Vec<u8>,
+        limit: usize,
+    ) -> Poll<io::Result<usize>> {
+        let spare = buffer.spare_capacity_mut();
+        let room = limit.min(spare.len());
+        // SAFETY: `spare` is writable for `room` bytes.
+        let count = ready!(unsafe { self.poll_receive(cx, spare.as_mut_ptr().cast(), room) })?;
+        // SAFETY: the kernel has initialised `count` bytes of the spare capacity.
+        unsafe { buffer.set_len(buffer.len() + count) };
+        Poll::Ready(Ok(count))
+    }
+
+    /// # Safety
+    ///
+    /// `into` must be writable for `room` bytes.
+    unsafe fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        into: *mut u8,
+        room: usize,
+    ) -> Poll<io::Result<usize>> {
+        loop {
+            if self.drained {
+                ready!(self.stream.poll_readable(cx, &mut self.readable))?;
+            }
+            // SAFETY: the caller vouches for the memory, and the descriptor is open.
+            let count = unsafe { libc::recv(self.stream.as_raw_fd(), into.cast(), room, 0) };
+            if let Ok(count) = usize::try_from(count) {
+                self.drained = count < room;
+                return Poll::Ready(Ok(count));
+            }
+            let error = io::Error::last_os_error();
+            if error.kind() != io::ErrorKind::WouldBlock {
+                return Poll::Ready(Err(error));
+            }
+            self.drained = true;
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        // SAFETY: a mutable slice is writable for its length.
+        unsafe { self.poll_receive(cx, buffer.as_mut_ptr(), buffer.len()) }
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let this = self.get_mut();
+        loop {
+            if this.full {
+                ready!(this.stream.poll_writable(cx, &mut this.writable))?;
+            }
+            let outcome = this.stream.get_ref().write_vectored(slices);
+            this.full = matches!(&outcome, Err(e) if e.kind() == io::ErrorKind::WouldBlock);
+            if !this.full {
+                return Poll::Ready(outcome);
+            }
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(self.stream.get_ref().shutdown(Shutdown::Write))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::poll_once;
+    use futures_lite::{AsyncReadExt, AsyncWriteExt};
+    use futures_util::future::join;
+
+    use super::*;
+    use crate::runtime::on_shards;
+
+    fn loopback() -> (TcpListener, SocketAddr) {
+        let listener = bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let address = listener.local_addr().unwrap();
+        (listener, address)
+    }
+
+    #[test]
+    fn a_port_in_use_is_refused() {
+        let (_listener, address) = loopback();
+        assert_eq!(bind(address).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+    }
+
+    #[test]
+    fn a_cancelled_accept_loses_nothing_and_a_large_write_arrives_whole() {
+        on_shards(1, async |_| {
+            let (listener, address) = loopback();
+            let acceptor = Acceptor::new(listener).unwrap();
+            assert!(poll_once(acceptor.accept()).await.is_none());
+            let mut client = Socket::new(TcpStream::connect(address).unwrap()).unwrap();
+            let mut server = Socket::new(acceptor.accept().await.unwrap().0).unwrap();
+            assert!(server.stream.get_ref().nodelay().unwrap());
+
+            let sent: Vec<u8> = (0..16 << 20).map(|n| (n % 251) as u8).collect();
+            let mut received = Vec::new();
+            let write = async {
+                client.write_all(&sent).await.unwrap();
+                client.close().await.unwrap();
+            };
+            join(write, server.read_to_end(&mut received))
+                .await
+                .1
+                .unwrap();
+            assert!(received == sent);
+        });
+    }
+}
