@@ -5,6 +5,12 @@
 
 mod cli;
 
+mod coordinator;
+
+mod groups;
+
+mod transactions;
+
 mod security;
 
 mod model;

@@ -1,0 +1,118 @@
+//! The records of `__consumer_offsets`. This is a stored format: add variants, and change none.
+//!
+//! Keys and values are postcard, so the first byte of each is its variant.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::group::Roster;
+use super::member::{Member, Profile, Protocol};
+use super::offsets::Commit;
+use crate::model::PartitionKey;
+
+#[derive(Serialize, Deserialize)]
+pub enum Key<'a> {
+    Group(&'a str),
+    Offset(&'a str, PartitionKey),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum OffsetValue {
+    V0(Commit),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum GroupValue<'a> {
+    V0 {
+        protocol_type: &'a str,
+        generation: i32,
+        protocol: &'a str,
+        leader: &'a str,
+        emptied_ms: Option<i64>,
+        members: Vec<StoredMember<'a>>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StoredMember<'a> {
+    id: &'a str,
+    instance: Option<&'a str>,
+    client_id: &'a str,
+    client_host: &'a str,
+    session_timeout_ms: u32,
+    rebalance_timeout_ms: u32,
+    protocols: Vec<(&'a str, &'a [u8])>,
+    assignment: &'a [u8],
+}
+
+impl<'a> GroupValue<'a> {
+    pub fn of(roster: &'a Roster) -> Self {
+        let members = roster.members.iter();
+        Self::V0 {
+            protocol_type: &roster.protocol_type,
+            generation: roster.generation,
+            protocol: &roster.protocol,
+            leader: &roster.leader,
+            emptied_ms: roster.emptied_ms,
+            members: members.map(|(id, m)| StoredMember::of(id, m)).collect(),
+        }
+    }
+
+    /// Every member gets a whole session from `now` to find the coordinator again.
+    pub fn into_roster(self, now: Duration) -> Roster {
+        let Self::V0 {
+            protocol_type,
+            generation,
+            protocol,
+            leader,
+            emptied_ms,
+            members,
+        } = self;
+        let restore = |stored: StoredMember| (stored.id.to_owned(), stored.into_member(now));
+        Roster {
+            protocol_type: protocol_type.to_owned(),
+            generation,
+            protocol: protocol.to_owned(),
+            leader: leader.to_owned(),
+            emptied_ms,
+            members: members.into_iter().map(restore).collect(),
+        }
+    }
+}
+
+impl<'a> StoredMember<'a> {
+    fn of(id: &'a str, member: &'a Member) -> Self {
+        let profile = &member.profile;
+        let ms = |timeout: Duration| u32::try_from(timeout.as_millis()).unwrap_or(u32::MAX);
+        let protocols = profile.protocols.iter();
+        Self {
+            id,
+            instance: member.instance.as_deref(),
+            client_id: &profile.client_id,
+            client_host: &profile.client_host,
+            session_timeout_ms: ms(profile.session_timeout),
+            rebalance_timeout_ms: ms(profile.rebalance_timeout),
+            protocols: protocols.map(|p| (&*p.name, &*p.metadata)).collect(),
+            assignment: &member.assignment,
+        }
+    }
+
+    fn into_member(self, now: Duration) -> Member {
+        let protocol = |(name, metadata): (&str, &[u8])| Protocol {
+            name: name.to_owned(),
+            metadata: Bytes::copy_from_slice(metadata),
+        };
+        let profile = Profile {
+            client_id: self.client_id.to_owned(),
+            client_host: self.client_host.to_owned(),
+            session_timeout: Duration::from_millis(self.session_timeout_ms.into()),
+            rebalance_timeout: Duration::from_millis(self.rebalance_timeout_ms.into()),
+            protocols: self.protocols.into_iter().map(protocol).collect(),
+        };
+        let mut member = Member::new(self.instance.map(str::to_owned), profile, now);
+        member.assignment = Bytes::copy_from_slice(self.assignment);
+        member
+    }
+}

@@ -1,0 +1,181 @@
+use ErrorCode::{
+    ConcurrentTransactions, InvalidProducerIdMapping, InvalidTransactionTimeout, InvalidTxnState,
+    ProducerFenced,
+};
+
+use super::records;
+use super::transaction::{Init, InitStep, Lapse, Phase, Transaction};
+use crate::model::{ErrorCode, PartitionKey, Producer, TopicId};
+
+const STARTING: Init = Init {
+    timeout_ms: 1_000,
+    current: None,
+};
+
+fn epoch(epoch: i16) -> Producer {
+    Producer { id: 7, epoch }
+}
+
+fn running(producer: Producer) -> Init {
+    Init {
+        current: Some(producer),
+        ..STARTING
+    }
+}
+
+fn partition(index: i32) -> PartitionKey {
+    let topic = TopicId(uuid::Uuid::from_u128(1));
+    PartitionKey { topic, index }
+}
+
+fn empty() -> Transaction {
+    Transaction::new(7, STARTING, 0)
+}
+
+/// Opened at 100 ms.
+fn ongoing() -> Transaction {
+    let added = empty().add(epoch(0), &[partition(0)], 100);
+    added.unwrap().unwrap()
+}
+
+fn stored(step: Result<InitStep, ErrorCode>) -> Transaction {
+    match step {
+        Ok(InitStep::Abort(next) | InitStep::Bump(next)) => next,
+        other => panic!("nothing to store: {other:?}"),
+    }
+}
+
+#[test]
+fn a_timeout_must_be_positive_and_at_most_fifteen_minutes() {
+    let check = |timeout_ms| {
+        Init {
+            timeout_ms,
+            ..STARTING
+        }
+        .check()
+    };
+    assert_eq!(check(0), Err(InvalidTransactionTimeout));
+    assert_eq!(check(900_000), Ok(()));
+    assert_eq!(check(900_001), Err(InvalidTransactionTimeout));
+}
+
+#[test]
+fn a_new_instance_aborts_the_open_transaction_and_fences_the_old_one() {
+    let aborting = stored(ongoing().init(STARTING, 200));
+    assert_eq!(aborting.phase, Phase::Ending { commit: false });
+    assert_eq!(aborting.producer, epoch(1));
+    assert_eq!(aborting.init(STARTING, 200), Err(ConcurrentTransactions));
+    let next = stored(aborting.finished(false, 200).init(STARTING, 200));
+    assert_eq!((next.producer, next.phase), (epoch(2), Phase::Empty));
+    assert_eq!(
+        next.add(epoch(0), &[partition(0)], 300),
+        Err(ProducerFenced)
+    );
+    assert_eq!(next.end(epoch(0), true, 300), Err(ProducerFenced));
+    assert_eq!(next.init(running(epoch(0)), 300), Err(ProducerFenced));
+}
+
+#[test]
+fn a_zombie_that_asks_for_an_epoch_does_not_abort_its_successor() {
+    let successor = stored(empty().init(STARTING, 0));
+    let open = successor
+        .add(epoch(1), &[partition(0)], 0)
+        .unwrap()
+        .unwrap();
+    assert_eq!(open.init(running(epoch(0)), 0), Err(ProducerFenced));
+}
+
+#[test]
+fn a_repeated_request_for_an_epoch_gets_the_same_one() {
+    let bumped = stored(empty().init(running(epoch(0)), 0));
+    assert_eq!(
+        bumped.init(running(epoch(0)), 0),
+        Ok(InitStep::Repeat(epoch(1)))
+    );
+    let aborted = stored(ongoing().init(running(epoch(0)), 0)).finished(false, 0);
+    assert_eq!(
+        aborted.init(running(epoch(0)), 0),
+        Ok(InitStep::Repeat(epoch(1)))
+    );
+}
+
+#[test]
+fn the_producer_id_changes_before_the_epoch_overflows() {
+    let last = epoch(i16::MAX - 1);
+    let mut state = ongoing();
+    state.producer = last;
+    for init in [STARTING, running(last)] {
+        let aborted = stored(state.init(init, 0)).finished(false, 0);
+        assert_eq!(aborted.producer, epoch(i16::MAX));
+        assert_eq!(aborted.init(init, 0), Ok(InitStep::NewProducerId));
+    }
+    let renewed = Transaction::new(8, running(last), 0);
+    let repeated = renewed.init(running(last), 0);
+    assert_eq!(repeated, Ok(InitStep::Repeat(Producer { id: 8, epoch: 0 })));
+}
+
+#[test]
+fn adding_partitions_writes_only_what_is_new_and_keeps_the_deadline() {
+    assert_eq!(ongoing().add(epoch(0), &[partition(0)], 500), Ok(None));
+    let wider = ongoing()
+        .add(epoch(0), &[partition(1)], 500)
+        .unwrap()
+        .unwrap();
+    assert_eq!((wider.partitions.len(), wider.due_ms()), (2, 1_100));
+    let stranger = Producer { id: 8, epoch: 0 };
+    assert_eq!(wider.add(stranger, &[], 500), Err(InvalidProducerIdMapping));
+}
+
+#[test]
+fn an_outcome_may_be_repeated_and_never_reversed() {
+    assert_eq!(empty().end(epoch(0), false, 0), Err(InvalidTxnState));
+    for commit in [true, false] {
+        let ending = ongoing().end(epoch(0), commit, 200).unwrap().unwrap();
+        assert_eq!(
+            ending.end(epoch(0), commit, 200),
+            Err(ConcurrentTransactions)
+        );
+        assert_eq!(ending.end(epoch(0), !commit, 200), Err(InvalidTxnState));
+        assert_eq!(ending.add(epoch(0), &[], 200), Err(ConcurrentTransactions));
+        assert_eq!(ending.lapse(200), Some(Lapse::Finish));
+        let ended = ending.finished(commit, 200);
+        assert_eq!(ended.end(epoch(0), commit, 200), Ok(None));
+        assert_eq!(ended.end(epoch(0), !commit, 200), Err(InvalidTxnState));
+        let next = ended.add(epoch(0), &[partition(1)], 300).unwrap().unwrap();
+        assert_eq!(Vec::from_iter(next.partitions), [partition(1)]);
+    }
+}
+
+#[test]
+fn a_transaction_that_times_out_is_aborted_and_its_producer_fenced() {
+    assert_eq!(ongoing().lapse(1_099), None);
+    let Some(Lapse::Abort(aborting)) = ongoing().lapse(1_100) else {
+        panic!("it is due");
+    };
+    let aborted = aborting.finished(false, 1_100);
+    assert_eq!(aborted.end(epoch(0), true, 1_200), Err(ProducerFenced));
+}
+
+#[test]
+fn an_id_is_forgotten_after_a_week_without_use() {
+    assert_eq!(empty().lapse(604_799_999), None);
+    assert_eq!(empty().lapse(604_800_000), Some(Lapse::Forget));
+}
+
+#[test]
+fn the_stored_format_does_not_change() {
+    let state = ongoing().end(epoch(0), true, 101).unwrap().unwrap();
+    let key = b"\0\x02id";
+    let value = b"\0\x0e\0\0\xd0\x0f\x02\x01\x01\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01\0\
+        \x01\xc8\x01\xca\x01";
+    let written = records::write("id", Some(&state));
+    assert_eq!(
+        (&*written.0, written.1.as_deref()),
+        (&key[..], Some(&value[..]))
+    );
+    assert_eq!(
+        records::read(key, Some(value)).unwrap(),
+        ("id", Some(state))
+    );
+    assert!(records::read(key, Some(b"\x01")).is_err());
+}

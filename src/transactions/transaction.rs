@@ -1,0 +1,237 @@
+//! What the coordinator knows of one transactional id: no I/O, and time is an argument.
+//!
+//! No method changes the state. Each returns the next one, which counts once it is durable.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{ErrorCode, PartitionKey, Producer};
+
+const MAX_TIMEOUT_MS: i32 = 15 * 60 * 1000;
+/// An id that is not used for this long is forgotten.
+const RETENTION_MS: i64 = 7 * 24 * 60 * 60 * 1000;
+/// The last epoch that a producer is given. The one above is kept for fencing it.
+const LAST_EPOCH: i16 = i16::MAX - 1;
+
+/// This is a stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Phase {
+    Empty,
+    Ongoing,
+    /// The outcome is decided, and some partition may not know it yet.
+    Ending {
+        commit: bool,
+    },
+    Ended {
+        commit: bool,
+    },
+}
+
+/// This is a stored format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Transaction {
+    pub producer: Producer,
+    /// Who asked to become `producer`, and may ask again if the answer was lost.
+    predecessor: Option<Producer>,
+    pub timeout_ms: i32,
+    pub phase: Phase,
+    pub partitions: BTreeSet<PartitionKey>,
+    pub started_ms: Option<i64>,
+    updated_ms: i64,
+}
+
+/// A producer asks for its id and epoch.
+#[derive(Clone, Copy)]
+pub struct Init {
+    pub timeout_ms: i32,
+    /// Set by a running producer that wants a new epoch, and not by one that has just started.
+    pub current: Option<Producer>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum InitStep {
+    /// Store this, finish it, and ask again.
+    Abort(Transaction),
+    /// Store this, and answer with its producer.
+    Bump(Transaction),
+    /// The epochs are used up: go on with [`Transaction::new`].
+    NewProducerId,
+    /// The request was carried out before.
+    Repeat(Producer),
+}
+
+/// What becomes of an id that nobody attends to.
+#[derive(Debug, PartialEq)]
+pub enum Lapse {
+    Abort(Transaction),
+    Finish,
+    Forget,
+}
+
+impl Phase {
+    /// Every name that Kafka has, including two that no transaction here is ever seen in.
+    pub const NAMES: [&str; 8] = [
+        "Empty",
+        "Ongoing",
+        "PrepareCommit",
+        "PrepareAbort",
+        "CompleteCommit",
+        "CompleteAbort",
+        "PrepareEpochFence",
+        "Dead",
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Empty => "Empty",
+            Self::Ongoing => "Ongoing",
+            Self::Ending { commit: true } => "PrepareCommit",
+            Self::Ending { commit: false } => "PrepareAbort",
+            Self::Ended { commit: true } => "CompleteCommit",
+            Self::Ended { commit: false } => "CompleteAbort",
+        }
+    }
+}
+
+impl Init {
+    pub fn check(&self) -> Result<(), ErrorCode> {
+        let valid = (1..=MAX_TIMEOUT_MS).contains(&self.timeout_ms);
+        valid
+            .then_some(())
+            .ok_or(ErrorCode::InvalidTransactionTimeout)
+    }
+}
+
+impl Transaction {
+    pub fn new(producer_id: i64, init: Init, now_ms: i64) -> Self {
+        let producer = Producer {
+            id: producer_id,
+            epoch: 0,
+        };
+        Self::empty(producer, init, now_ms)
+    }
+
+    pub fn init(&self, init: Init, now_ms: i64) -> Result<InitStep, ErrorCode> {
+        let repeats = init.current.is_some() && init.current == self.predecessor;
+        if !repeats && init.current.is_some_and(|asker| asker != self.producer) {
+            return Err(ErrorCode::ProducerFenced);
+        }
+        Ok(match self.phase {
+            Phase::Ending { .. } => return Err(ErrorCode::ConcurrentTransactions),
+            _ if repeats && self.producer.epoch <= LAST_EPOCH => InitStep::Repeat(self.producer),
+            Phase::Ongoing => InitStep::Abort(self.fenced(init.current, now_ms)),
+            _ if self.producer.epoch >= LAST_EPOCH => InitStep::NewProducerId,
+            _ => InitStep::Bump(Self::empty(self.next_epoch(), init, now_ms)),
+        })
+    }
+
+    /// `None` if the open transaction has all of these partitions already.
+    pub fn add(
+        &self,
+        producer: Producer,
+        partitions: &[PartitionKey],
+        now_ms: i64,
+    ) -> Result<Option<Self>, ErrorCode> {
+        self.check(producer)?;
+        let started_ms = match self.phase {
+            Phase::Ending { .. } => return Err(ErrorCode::ConcurrentTransactions),
+            Phase::Ongoing if partitions.iter().all(|key| self.partitions.contains(key)) => {
+                return Ok(None);
+            }
+            Phase::Ongoing => self.started_ms,
+            Phase::Empty | Phase::Ended { .. } => Some(now_ms),
+        };
+        let mut next = self.moved_to(Phase::Ongoing, now_ms);
+        next.partitions.extend(partitions);
+        next.started_ms = started_ms;
+        Ok(Some(next))
+    }
+
+    /// `None` if the last transaction ended this way already.
+    pub fn end(
+        &self,
+        producer: Producer,
+        commit: bool,
+        now_ms: i64,
+    ) -> Result<Option<Self>, ErrorCode> {
+        self.check(producer)?;
+        match self.phase {
+            Phase::Ongoing => Ok(Some(self.moved_to(Phase::Ending { commit }, now_ms))),
+            phase if phase == (Phase::Ended { commit }) => Ok(None),
+            phase if phase == (Phase::Ending { commit }) => Err(ErrorCode::ConcurrentTransactions),
+            _ => Err(ErrorCode::InvalidTxnState),
+        }
+    }
+
+    /// Every partition has the outcome.
+    pub fn finished(&self, commit: bool, now_ms: i64) -> Self {
+        let mut next = self.moved_to(Phase::Ended { commit }, now_ms);
+        next.partitions.clear();
+        next
+    }
+
+    /// From when [`Transaction::lapse`] gives something.
+    pub fn due_ms(&self) -> i64 {
+        let started_ms = self.started_ms.unwrap_or(self.updated_ms);
+        match self.phase {
+            Phase::Ongoing => started_ms.saturating_add(self.timeout_ms.into()),
+            Phase::Ending { .. } => i64::MIN,
+            Phase::Empty | Phase::Ended { .. } => self.updated_ms.saturating_add(RETENTION_MS),
+        }
+    }
+
+    pub fn lapse(&self, now_ms: i64) -> Option<Lapse> {
+        (self.due_ms() <= now_ms).then(|| match self.phase {
+            Phase::Ongoing => Lapse::Abort(self.fenced(None, now_ms)),
+            Phase::Ending { .. } => Lapse::Finish,
+            Phase::Empty | Phase::Ended { .. } => Lapse::Forget,
+        })
+    }
+
+    fn check(&self, producer: Producer) -> Result<(), ErrorCode> {
+        if producer.id != self.producer.id {
+            Err(ErrorCode::InvalidProducerIdMapping)
+        } else if producer.epoch != self.producer.epoch || producer.epoch > LAST_EPOCH {
+            Err(ErrorCode::ProducerFenced)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn empty(producer: Producer, init: Init, now_ms: i64) -> Self {
+        Self {
+            producer,
+            predecessor: init.current,
+            timeout_ms: init.timeout_ms,
+            phase: Phase::Empty,
+            partitions: BTreeSet::new(),
+            started_ms: None,
+            updated_ms: now_ms,
+        }
+    }
+
+    /// An abort under the next epoch, so that each partition refuses the old one from then on.
+    fn fenced(&self, predecessor: Option<Producer>, now_ms: i64) -> Self {
+        Self {
+            producer: self.next_epoch(),
+            predecessor,
+            ..self.moved_to(Phase::Ending { commit: false }, now_ms)
+        }
+    }
+
+    fn next_epoch(&self) -> Producer {
+        Producer {
+            epoch: self.producer.epoch.saturating_add(1),
+            ..self.producer
+        }
+    }
+
+    fn moved_to(&self, phase: Phase, now_ms: i64) -> Self {
+        Self {
+            phase,
+            updated_ms: now_ms,
+            ..self.clone()
+        }
+    }
+}
