@@ -1,15 +1,63 @@
 //! The command line.
 
+mod check;
+mod host;
+mod logging;
+mod serve;
+mod settings;
+mod tune;
+mod units;
+
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
 
 #[derive(Parser)]
-#[command(version, about)]
-struct Cli {}
+#[command(version, about, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a broker
+    Serve(Box<serve::Serve>),
+    /// Compare this machine with what a broker wants
+    Check(check::Check),
+    /// Show, make or undo the kernel settings that suit a broker
+    Tune(tune::Tune),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
-    Cli::parse();
-    ExitCode::SUCCESS
+    let closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    match dispatch() {
+        Ok(()) => ExitCode::SUCCESS,
+        // A reader such as `head` has seen enough.
+        Err(error) if error.downcast_ref().is_some_and(closed_pipe) => ExitCode::FAILURE,
+        Err(error) => {
+            logging::report_fatal(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch() -> Result<()> {
+    let (flags, variables) = (std::env::args_os().collect(), std::env::vars_os().collect());
+    let arguments = settings::layered(Cli::command(), flags, &variables)?;
+    match Cli::parse_from(arguments).command {
+        Command::Serve(serve) => serve.run(),
+        Command::Check(check) => check.run(),
+        Command::Tune(tune) => tune.run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "whittle", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{NodeId, TopicConfig};
+use super::{NodeId, SecurityConfig, TopicConfig};
 
 /// [`Default`] is what a bare `whittle serve` runs with.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +30,7 @@ pub struct BrokerConfig {
     /// For a topic that is created without saying how many.
     pub default_partitions: i32,
     pub limits: Limits,
+    pub security: SecurityConfig,
 }
 
 /// A socket on which Kafka's protocol is served.
@@ -40,6 +41,8 @@ pub struct Listener {
     pub bind: SocketAddr,
     /// What clients are told to connect to. Without it, they are told the address that they reached.
     pub advertised: Option<Endpoint>,
+    pub tls: bool,
+    pub sasl: bool,
 }
 
 /// An address as Kafka's protocol carries it.
@@ -84,6 +87,7 @@ impl Default for BrokerConfig {
             auto_create_topics: true,
             default_partitions: 1,
             limits: Limits::default(),
+            security: SecurityConfig::default(),
         }
     }
 }
@@ -94,6 +98,8 @@ impl Listener {
             name: "default".into(),
             bind,
             advertised: None,
+            tls: false,
+            sasl: false,
         }
     }
 }

@@ -6,6 +6,7 @@ mod error;
 mod ids;
 mod keep;
 mod log_config;
+mod security_config;
 mod settings;
 mod topic_config;
 mod topic_name;
@@ -18,6 +19,7 @@ pub use ids::{
 };
 pub use keep::{GroupBy, Keep, KeepRules};
 pub use log_config::LogConfig;
+pub use security_config::{ClientCertificates, Mechanism, Password, SecurityConfig, TlsFiles};
 pub use settings::{Kind, SETTINGS, Setting};
 pub use topic_config::{ConfigSource, TopicConfig};
 pub use topic_name::{

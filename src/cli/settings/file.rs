@@ -1,0 +1,164 @@
+//! Reads the TOML file of settings.
+//!
+//! A key is a flag's name, with `-` or `_`. A table's name goes before its keys, so `cert` under
+//! `[tls]` is `tls-cert`. A relative path starts at the file's own directory.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::{Arg, ArgAction, ValueHint};
+use toml::de::{DeTable, DeValue};
+
+use super::layers::{Assignment, Catalogue, assign, is_table};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+pub fn read(catalogue: &Catalogue, path: &Path) -> Result<Vec<Assignment>> {
+    let text = read_text(path).with_context(|| format!("cannot read the settings in {path:?}"))?;
+    let mut reader = Reader {
+        catalogue,
+        path,
+        text: &text,
+        seen: Vec::new(),
+        assignments: Vec::new(),
+    };
+    let table = DeTable::parse(&text).map_err(|error| {
+        let at = error.span().unwrap_or_default().start;
+        anyhow!("{}: {}", reader.place(at), error.message())
+    })?;
+    reader.table("", table.get_ref())?;
+    Ok(reader.assignments)
+}
+
+/// Reads a small file as any editor may have saved it: UTF-8 or UTF-16, with any line ends.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let mut file = File::open(path)?.take(MAX_FILE_BYTES + 1);
+    file.read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over 1 MiB");
+    let wide = |unit: fn([u8; 2]) -> u16| {
+        let units = bytes.as_chunks().0.iter().copied().map(unit);
+        String::from_utf16(&units.collect::<Vec<_>>())
+    };
+    let text = match bytes[..] {
+        [0xFF, 0xFE, ..] => wide(u16::from_le_bytes)?,
+        [0xFE, 0xFF, ..] => wide(u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes).map_err(|error| {
+            let good = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+            let line = good.split(|byte| *byte == b'\n').count();
+            anyhow!("line {line} is not UTF-8; save the file as UTF-8")
+        })?,
+    };
+    let text = text.trim_start_matches('\u{feff}');
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+struct Reader<'a> {
+    catalogue: &'a Catalogue,
+    path: &'a Path,
+    text: &'a str,
+    seen: Vec<String>,
+    assignments: Vec<Assignment>,
+}
+
+impl Reader<'_> {
+    fn place(&self, offset: usize) -> String {
+        let before = self.text.bytes().take(offset);
+        let line = 1 + before.filter(|byte| *byte == b'\n').count();
+        format!("{:?}, line {line}", self.path)
+    }
+
+    fn table(&mut self, prefix: &str, table: &DeTable) -> Result<()> {
+        for (key, value) in table {
+            let place = self.place(key.span().start);
+            let own = key.get_ref().replace('_', "-");
+            let name = format!("{prefix}{own}");
+            let setting = self.catalogue.get(&name).filter(|_| name != "config");
+            match (setting, value.get_ref()) {
+                (Some(setting), DeValue::Table(pairs)) if is_table(setting) => {
+                    self.pairs(setting, "", pairs)?;
+                }
+                (None, DeValue::Table(inner)) if !inner.is_empty() => {
+                    self.table(&format!("{name}-"), inner)?;
+                }
+                // A heading whose keys are all commented out.
+                (None, DeValue::Table(_)) => {}
+                (Some(setting), value) => {
+                    self.claim(&name)
+                        .and_then(|()| self.setting(setting, value))
+                        .with_context(|| format!("{place}: {name}"))?;
+                }
+                (None, _) if name == "config" => bail!("{place}: one file cannot name another"),
+                (None, _) if self.catalogue.get(&own).is_some() => {
+                    bail!("{place}: {own} belongs above the first [heading]")
+                }
+                (None, _) => {
+                    let (nearest, _) = self.catalogue.nearest(&name);
+                    bail!("{place}: there is no setting {name:?}; the nearest is {nearest:?}")
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// TOML itself does not see that `a-b`, `a_b` and `a.b` are one key here.
+    fn claim(&mut self, name: &str) -> Result<()> {
+        ensure!(self.seen.iter().all(|it| it != name), "it is set twice");
+        self.seen.push(name.to_owned());
+        Ok(())
+    }
+
+    fn setting(&mut self, setting: &Arg, value: &DeValue) -> Result<()> {
+        let values = match (setting.get_action(), value) {
+            (ArgAction::Append, DeValue::Array(items)) => {
+                let items = items.iter().map(|item| plain(item.get_ref()));
+                items.collect::<Result<_>>()?
+            }
+            _ => vec![plain(value)?],
+        };
+        for value in values {
+            let value = match (setting.get_value_hint(), self.path.parent()) {
+                (ValueHint::AnyPath, Some(home)) if !value.is_empty() => home.join(value).into(),
+                _ => std::ffi::OsString::from(value),
+            };
+            self.assignments.push(assign(setting, &value)?);
+        }
+        Ok(())
+    }
+
+    /// The names in such a table have dots, which TOML reads as nesting unless they are quoted.
+    fn pairs(&mut self, setting: &Arg, prefix: &str, table: &DeTable) -> Result<()> {
+        for (key, value) in table {
+            let (name, place) = (format!("{prefix}{key}"), self.place(key.span().start));
+            match value.get_ref() {
+                DeValue::Table(inner) => self.pairs(setting, &format!("{name}."), inner)?,
+                _ if self.catalogue.get(&name.replace('_', "-")).is_some() => {
+                    bail!("{place}: {name} belongs above the first [heading]")
+                }
+                value => {
+                    let pair = self.claim(&name).and_then(|()| plain(value));
+                    let pair = pair.and_then(|it| assign(setting, format!("{name}={it}").as_ref()));
+                    self.assignments.push(pair.context(place)?);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A value as it would be written after its flag.
+fn plain(value: &DeValue) -> Result<String> {
+    Ok(match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Integer(it) => i128::from_str_radix(it.as_str(), it.radix())?.to_string(),
+        DeValue::Float(number) => number.as_str().to_owned(),
+        DeValue::Boolean(switch) => switch.to_string(),
+        DeValue::Array(items) => {
+            let items = items.iter().map(|item| plain(item.get_ref()));
+            items.collect::<Result<Vec<_>>>()?.join(",")
+        }
+        DeValue::Datetime(_) | DeValue::Table(_) => bail!("write text, a number or a list"),
+    })
+}

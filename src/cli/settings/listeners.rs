@@ -1,0 +1,176 @@
+//! Where the broker listens, and where it says that it is.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::model::{Endpoint, Listener};
+
+#[derive(clap::Args)]
+pub struct ListenerSettings {
+    /// Where clients connect: [NAME=][PROTOCOL://]HOST:PORT, with the protocol plaintext, ssl, sasl_plaintext or sasl_ssl. Repeat it, or part several with commas
+    #[arg(long, value_name = "LISTENER", value_delimiter = ',')]
+    #[arg(default_value = "127.0.0.1:9092", value_parser = Listen::parse)]
+    listen: Vec<Listen>,
+    /// What clients are told to connect to: [NAME=]HOST[:PORT], for the named listener or for all [default: the address that they reached]
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = Advertise::parse)]
+    advertise: Vec<Advertise>,
+    /// Where /ready and /metrics are served, or off
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:9644")]
+    #[arg(value_parser = AdminAddress::parse)]
+    pub admin_listen: AdminAddress,
+}
+
+impl ListenerSettings {
+    pub fn resolve(&self) -> Result<Vec<Listener>> {
+        let mut listeners: Vec<Listener> = Vec::new();
+        for Listen { named, listener } in &self.listen {
+            let mut listener = listener.clone();
+            if listeners.iter().any(|it| it.name == listener.name) {
+                ensure!(!named, "--listen has two listeners named {}", listener.name);
+                listener.name += &format!("-{}", listeners.len() + 1);
+            }
+            let own = |it: &&Advertise| it.listener.as_ref() == Some(&listener.name);
+            let general = self.advertise.iter().find(|it| it.listener.is_none());
+            listener.advertised = self
+                .advertise
+                .iter()
+                .find(own)
+                .or(general)
+                .map(|it| Endpoint {
+                    host: it.host.clone(),
+                    port: it.port.unwrap_or(listener.bind.port()),
+                });
+            listeners.push(listener);
+        }
+        let names: Vec<_> = listeners.iter().map(|it| it.name.as_str()).collect();
+        let all = names.join(", ");
+        for (at, advertise) in self.advertise.iter().enumerate() {
+            let repeated = self.advertise[..at]
+                .iter()
+                .any(|it| it.listener == advertise.listener);
+            match advertise.listener.as_deref() {
+                Some(name) if !names.contains(&name) => {
+                    bail!("--advertise names the listener {name}, but the listeners are: {all}")
+                }
+                Some(name) if repeated => bail!("--advertise names the listener {name} twice"),
+                None if repeated || (advertise.port.is_some() && names.len() > 1) => {
+                    bail!("write --advertise as NAME=HOST:PORT; the listeners are: {all}")
+                }
+                _ => {}
+            }
+        }
+        Ok(listeners)
+    }
+}
+
+#[derive(Clone)]
+struct Listen {
+    named: bool,
+    listener: Listener,
+}
+
+impl Listen {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (name, rest) = split_name(text)?;
+        let (protocol, address) = rest.split_once("://").unwrap_or(("plaintext", rest));
+        let protocol = protocol.to_ascii_lowercase().replace('-', "_");
+        let (sasl, tls) = match protocol.as_str() {
+            "plaintext" => (false, false),
+            "ssl" => (false, true),
+            "sasl_plaintext" => (true, false),
+            "sasl_ssl" => (true, true),
+            _ => {
+                return Err("the protocols are plaintext, ssl, sasl_plaintext and sasl_ssl".into());
+            }
+        };
+        Ok(Self {
+            named: name.is_some(),
+            listener: Listener {
+                name: name.unwrap_or(protocol),
+                bind: parse_address(address)?,
+                advertised: None,
+                tls,
+                sasl,
+            },
+        })
+    }
+}
+
+#[derive(Clone)]
+struct Advertise {
+    listener: Option<String>,
+    host: String,
+    port: Option<u16>,
+}
+
+impl Advertise {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (name, rest) = split_name(text)?;
+        // Kafka's advertised.listeners puts the listener's name where the protocol goes.
+        let (listener, address) = match rest.split_once("://") {
+            Some((scheme, address)) => (name.or(Some(scheme.to_ascii_lowercase())), address),
+            None => (name, rest),
+        };
+        let with_port = address.rsplit_once(':');
+        let (host, port) =
+            match with_port.filter(|(host, _)| !host.contains(':') || host.ends_with(']')) {
+                Some((host, port)) => match port.parse() {
+                    Ok(port @ 1..) => (host, Some(port)),
+                    _ => return Err("write a port from 1 to 65535".into()),
+                },
+                None => (address, None),
+            };
+        let host = host.trim_start_matches('[').trim_end_matches(']');
+        let reachable = host
+            .parse::<IpAddr>()
+            .map_or(is_name(host), |ip| !ip.is_unspecified());
+        if !reachable {
+            return Err("write a host name or an address that clients can reach".into());
+        }
+        Ok(Self {
+            listener,
+            host: host.to_owned(),
+            port,
+        })
+    }
+}
+
+#[derive(Clone)]
+pub struct AdminAddress(pub Option<SocketAddr>);
+
+impl AdminAddress {
+    fn parse(text: &str) -> Result<Self, String> {
+        let off = ["off", "false"].contains(&text.trim().to_ascii_lowercase().as_str());
+        (!off).then(|| parse_address(text)).transpose().map(Self)
+    }
+}
+
+fn is_name(text: &str) -> bool {
+    let fits = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
+    (1..=253).contains(&text.len()) && text.bytes().all(fits)
+}
+
+fn split_name(text: &str) -> Result<(Option<String>, &str), String> {
+    match text.split_once('=') {
+        None => Ok((None, text.trim())),
+        Some((name, rest)) if is_name(name.trim()) => {
+            Ok((Some(name.trim().to_ascii_lowercase()), rest.trim()))
+        }
+        Some(_) => Err("a listener's name has only letters, digits, '.', '-' and '_'".into()),
+    }
+}
+
+/// An address to bind. A name is looked up once, and its IPv4 address is preferred.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let advice = "write HOST:PORT, such as 127.0.0.1:9092, or 0.0.0.0:9092 for every interface";
+    let text = text.trim();
+    let (host, _) = text.rsplit_once(':').ok_or(advice)?;
+    if host.is_empty() {
+        return Err(advice.into());
+    }
+    let found = text
+        .to_socket_addrs()
+        .map_err(|error| format!("{error}; {advice}"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or(advice.into())
+}

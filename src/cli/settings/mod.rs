@@ -1,0 +1,209 @@
+//! The broker's settings, from a TOML file, `WHITTLE_*` variables and flags, in rising precedence.
+//!
+//! A field of [`Settings`] is all that a setting needs: its flag `--data-dir` also names the key
+//! `data-dir` and the variable `WHITTLE_DATA_DIR`, and one parser reads all three.
+
+mod file;
+mod layers;
+mod limits;
+mod listeners;
+mod security;
+#[cfg(test)]
+mod tests;
+
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::ArgAction;
+use clap::builder::BoolishValueParser;
+
+use super::host::{CpuSet, Host};
+use super::logging::{LogFormat, parse_filter};
+use super::units::{format_size, parse_duration, parse_size};
+use crate::model::{BrokerConfig, TopicConfig};
+
+pub use layers::layered;
+
+/// The settings that `check` and `tune` share with `serve`.
+#[derive(clap::Args)]
+pub struct Placement {
+    /// A TOML file of settings
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where records and metadata are stored
+    #[arg(long, value_name = "DIR", default_value = "whittle-data")]
+    pub data_dir: PathBuf,
+    /// The CPUs for shards, such as 2-15. The rest are left for interrupts [default: all allowed]
+    #[arg(long, value_name = "LIST")]
+    pub cpus: Option<CpuSet>,
+}
+
+/// What `check` and `tune` look at.
+#[derive(clap::Args)]
+pub struct Inspection {
+    #[command(flatten)]
+    pub placement: Placement,
+    /// Where the host's root is mounted, when this runs in a container
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    sysroot: PathBuf,
+}
+
+impl Inspection {
+    pub fn host(&self) -> Result<Host> {
+        let root = self.sysroot.canonicalize();
+        root.map(Host::at)
+            .with_context(|| format!("cannot open --sysroot {:?}", self.sysroot))
+    }
+}
+
+const MIN_MEMORY_BYTES: u64 = 64 << 20;
+
+#[derive(clap::Args)]
+pub struct Settings {
+    #[command(flatten)]
+    placement: Placement,
+    /// How many pinned threads serve partitions [default: one for each CPU, within the cgroup's quota]
+    #[arg(long, value_name = "COUNT")]
+    shards: Option<NonZeroU16>,
+    /// A bound on the whole process: a size, or a share of what the machine or the cgroup has
+    #[arg(long, value_name = "SIZE", default_value = "50%", value_parser = Memory::parse)]
+    memory: Memory,
+    /// The form of each log line, on standard error
+    #[arg(
+        long,
+        value_name = "FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
+    pub log_format: LogFormat,
+    /// The least level logged, then any levels for single targets: warn,whittle::kafka=debug
+    #[arg(long, value_name = "FILTER", default_value = "info", value_parser = parse_filter)]
+    pub log_level: String,
+
+    /// Create a topic when a client first asks for it
+    #[arg(
+        long,
+        help_heading = "Topics",
+        value_name = "BOOL",
+        default_value = "true"
+    )]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
+    auto_create_topics: bool,
+    /// The partitions of a topic that is created without saying how many
+    #[arg(
+        long,
+        help_heading = "Topics",
+        value_name = "COUNT",
+        default_value = "1"
+    )]
+    default_partitions: NonZeroU16,
+    /// A config for every topic that does not set its own, such as retention.ms=30d. Repeat it, or part several with ;
+    #[arg(
+        long,
+        help_heading = "Topics",
+        value_name = "NAME=VALUE",
+        value_delimiter = ';'
+    )]
+    #[arg(value_parser = parse_topic_default)]
+    topic_defaults: Vec<(String, String)>,
+
+    #[command(flatten, next_help_heading = "Listeners")]
+    listeners: listeners::ListenerSettings,
+    #[command(flatten, next_help_heading = "Security")]
+    security: security::SecuritySettings,
+    #[command(flatten, next_help_heading = "Limits")]
+    limits: limits::LimitSettings,
+}
+
+impl Settings {
+    /// Checks the settings against each other, and fills in what follows from the machine.
+    pub fn resolve(self, host: &Host, allowed: &CpuSet) -> Result<BrokerConfig> {
+        let cpus = self.placement.cpus.as_ref().unwrap_or(allowed);
+        ensure!(
+            cpus.0.is_subset(&allowed.0),
+            "--cpus {cpus} includes {}, but this process may only run on {allowed}",
+            cpus.without(allowed)
+        );
+        let shards = match self.shards {
+            Some(count) => count.get().into(),
+            None => cpus.0.len().min(host.cpu_quota().unwrap_or(usize::MAX)),
+        };
+        let mut topic_defaults = TopicConfig::default();
+        for (name, value) in &self.topic_defaults {
+            topic_defaults.set(name, value)?;
+        }
+        let resolved = TopicConfig::default().resolve(&topic_defaults);
+        resolved.context("--topic-defaults")?;
+        let listeners = self.listeners.resolve()?;
+        Ok(BrokerConfig {
+            data_dir: self.placement.data_dir,
+            cpus: Some(cpus.0.iter().copied().collect()),
+            shards: Some(shards),
+            memory_bytes: self.memory.resolve(host)?,
+            topic_defaults,
+            auto_create_topics: self.auto_create_topics,
+            default_partitions: self.default_partitions.get().into(),
+            admin_listen: self.listeners.admin_listen.0,
+            security: self.security.resolve(&listeners)?,
+            listeners,
+            limits: self.limits.resolve(),
+            ..BrokerConfig::default()
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Memory {
+    Bytes(u64),
+    Percent(u64),
+}
+
+impl Memory {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.trim().strip_suffix('%').map(|it| it.trim().parse()) {
+            Some(Ok(percent @ 1..=100)) => Ok(Self::Percent(percent)),
+            Some(_) => Err("write a share from 1% to 100%".into()),
+            None => parse_size(text).map(Self::Bytes),
+        }
+    }
+
+    fn resolve(self, host: &Host) -> Result<u64> {
+        let available = host.memory_bytes();
+        let bytes = match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Percent(percent) => {
+                available.context("cannot read /proc/meminfo; give --memory as a size")? * percent
+                    / 100
+            }
+        };
+        let [size, least] = [bytes, MIN_MEMORY_BYTES].map(format_size);
+        ensure!(
+            bytes >= MIN_MEMORY_BYTES,
+            "--memory comes to {size}, and a broker needs at least {least}"
+        );
+        if let Some(available) = available.filter(|available| *available < bytes) {
+            let available = format_size(available);
+            tracing::warn!(
+                "--memory is {size}, but the kernel will end this process at {available}"
+            );
+        }
+        Ok(bytes)
+    }
+}
+
+/// Kafka's topic configs take bare numbers. Here they may also have units.
+fn parse_topic_default(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
+    let (name, value) = (name.trim(), value.trim());
+    let value = match name.rsplit_once('.') {
+        _ if value.parse::<i64>().is_ok() => value.to_owned(),
+        Some((_, "ms")) => parse_duration(value)?.as_millis().to_string(),
+        Some((_, "bytes")) => parse_size(value)?.to_string(),
+        _ => value.to_owned(),
+    };
+    let checked = TopicConfig::default().set(name, &value);
+    checked.map_err(|error| error.to_string())?;
+    Ok((name.to_owned(), value))
+}

@@ -1,0 +1,103 @@
+//! The settings of TLS, SASL and ACLs. One that would silently protect nothing is refused.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ArgAction;
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+
+use super::file::read_text;
+use super::limits::parse_timeout;
+use crate::model::{ClientCertificates, Listener, Mechanism, Password, SecurityConfig, TlsFiles};
+
+#[derive(clap::Args)]
+pub struct SecuritySettings {
+    /// The broker's certificate and any intermediates, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM and not encrypted
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// The authorities that sign clients' certificates, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Whether clients show a certificate [default: required with --tls-ca, or else none]
+    #[arg(long, value_name = "MODE", ignore_case = true)]
+    tls_client_auth: Option<ClientCertificates>,
+    /// What SASL listeners offer
+    #[arg(long, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
+    #[arg(
+        default_value = "SCRAM-SHA-256,SCRAM-SHA-512,PLAIN",
+        hide_possible_values = true
+    )]
+    sasl_mechanisms: Vec<Mechanism>,
+    /// Have SASL clients authenticate again this often [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
+    sasl_max_session: Option<Duration>,
+    /// Deny whatever no ACL allows
+    #[arg(long, value_name = "BOOL", default_value = "false")]
+    #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
+    acls: bool,
+    /// A user to whom ACLs do not apply. Repeat it, or part several with ;
+    #[arg(long, value_name = "NAME", value_delimiter = ';', value_parser = parse_principal)]
+    super_users: Vec<String>,
+    /// A user to create at start-up, unless it exists
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    bootstrap_user: Option<String>,
+    /// A file that holds that user's password
+    #[arg(long, value_name = "FILE")]
+    bootstrap_password_file: Option<PathBuf>,
+}
+
+impl SecuritySettings {
+    pub fn resolve(self, listeners: &[Listener]) -> Result<SecurityConfig> {
+        let client_certificates = match (self.tls_client_auth, &self.tls_ca) {
+            (None | Some(ClientCertificates::None), None) => ClientCertificates::None,
+            (Some(_), None) => bail!("--tls-client-auth needs --tls-ca, to check certificates by"),
+            (mode, Some(_)) => mode.unwrap_or(ClientCertificates::Required),
+        };
+        let wanted = listeners.iter().any(|listener| listener.tls);
+        let tls = match (wanted, self.tls_cert, self.tls_key, self.tls_ca) {
+            (true, Some(certificate), Some(key), authorities) => Some(TlsFiles {
+                certificate,
+                key,
+                authorities,
+            }),
+            (true, ..) => bail!("an ssl or sasl_ssl listener needs --tls-cert and --tls-key"),
+            (false, None, None, None) => None,
+            (false, ..) => bail!("TLS is set up but unused; write --listen as ssl://HOST:PORT"),
+        };
+        let bootstrap_user = match (self.bootstrap_user, self.bootstrap_password_file) {
+            (Some(user), Some(path)) => {
+                let text = read_text(&path).with_context(|| format!("cannot read {path:?}"))?;
+                let password = text.trim_end_matches('\n');
+                ensure!(
+                    !password.is_empty() && !password.contains('\n'),
+                    "{path:?} must hold a password on one line"
+                );
+                Some((user, Password(password.to_owned())))
+            }
+            (None, None) => None,
+            _ => bail!("--bootstrap-user and --bootstrap-password-file go together"),
+        };
+        Ok(SecurityConfig {
+            tls,
+            client_certificates,
+            mechanisms: self.sasl_mechanisms,
+            max_session: self.sasl_max_session,
+            acls: self.acls,
+            super_users: self.super_users,
+            bootstrap_user,
+        })
+    }
+}
+
+fn parse_principal(text: &str) -> Result<String, String> {
+    let text = text.trim();
+    match text.strip_prefix("User:").unwrap_or(text) {
+        "" | "*" => Err("write one user's name".into()),
+        name => Ok(format!("User:{name}")),
+    }
+}
