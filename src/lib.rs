@@ -12,6 +12,7 @@ mod groups;
 mod transactions;
 
 mod security;
+mod record;
 
 mod model;
 

@@ -1,0 +1,59 @@
+//! Zigzag varints, and the byte strings that they prefix.
+
+/// Reads one number off the front of `input`.
+#[inline]
+pub fn take(input: &mut &[u8]) -> Option<i64> {
+    let mut zigzag = 0u64;
+    for (n, &byte) in input.iter().take(10).enumerate() {
+        zigzag |= u64::from(byte & 0x7f) << (7 * n);
+        if byte < 0x80 {
+            *input = &input[n + 1..];
+            return Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
+        }
+    }
+    None
+}
+
+/// Reads a length and that many bytes. The inner `None` is a null.
+#[inline]
+pub fn take_bytes<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+    match take(input)? {
+        -1 => Some(None),
+        length => {
+            let (bytes, rest) = input.split_at_checked(usize::try_from(length).ok()?)?;
+            *input = rest;
+            Some(Some(bytes))
+        }
+    }
+}
+
+#[inline]
+pub fn put(out: &mut Vec<u8>, number: i64) {
+    let mut zigzag = zigzag(number);
+    while zigzag >= 0x80 {
+        out.push(zigzag as u8 | 0x80);
+        zigzag >>= 7;
+    }
+    out.push(zigzag as u8);
+}
+
+#[inline]
+pub fn put_bytes(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
+    put(out, bytes.map_or(-1, |bytes| bytes.len() as i64));
+    out.extend_from_slice(bytes.unwrap_or_default());
+}
+
+#[inline]
+pub fn size(number: i64) -> usize {
+    (zigzag(number) | 1).ilog2() as usize / 7 + 1
+}
+
+#[inline]
+pub fn size_of_bytes(bytes: Option<&[u8]>) -> usize {
+    bytes.map_or(1, |bytes| size(bytes.len() as i64) + bytes.len())
+}
+
+#[inline]
+fn zigzag(number: i64) -> u64 {
+    ((number << 1) ^ (number >> 63)) as u64
+}
