@@ -26,7 +26,11 @@ pub fn read(catalogue: &Catalogue, path: &Path) -> Result<Vec<Assignment>> {
     };
     let table = DeTable::parse(&text).map_err(|error| {
         let at = error.span().unwrap_or_default().start;
-        anyhow!("{}: {}", reader.place(at), error.message())
+        let place = reader.place(at);
+        match text.lines().nth(reader.line(at) - 1).and_then(lookalike) {
+            Some(found) => anyhow!("{place}: {}; {found}", error.message()),
+            None => anyhow!("{place}: {}", error.message()),
+        }
     })?;
     reader.table("", table.get_ref())?;
     Ok(reader.assignments)
@@ -55,6 +59,21 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
+/// Names a character that pasting from a web page brings, and that the eye does not catch.
+fn lookalike(line: &str) -> Option<String> {
+    line.chars().find_map(|character| {
+        let plain = match character {
+            '\u{a0}' | '\u{2000}'..='\u{200b}' | '\u{202f}' | '\u{3000}' => "space",
+            '\u{2018}'..='\u{201f}' => "quote",
+            _ => return None,
+        };
+        let code = u32::from(character);
+        Some(format!(
+            "the line has U+{code:04X}, which is not a plain {plain}"
+        ))
+    })
+}
+
 struct Reader<'a> {
     catalogue: &'a Catalogue,
     path: &'a Path,
@@ -64,10 +83,13 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn place(&self, offset: usize) -> String {
+    fn line(&self, offset: usize) -> usize {
         let before = self.text.bytes().take(offset);
-        let line = 1 + before.filter(|byte| *byte == b'\n').count();
-        format!("{:?}, line {line}", self.path)
+        1 + before.filter(|byte| *byte == b'\n').count()
+    }
+
+    fn place(&self, offset: usize) -> String {
+        format!("{:?}, line {}", self.path, self.line(offset))
     }
 
     fn table(&mut self, prefix: &str, table: &DeTable) -> Result<()> {

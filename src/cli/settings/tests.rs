@@ -116,6 +116,7 @@ fn a_mistake_in_the_file_is_given_its_line_and_a_remedy() {
             "idle-timeout = 30",
             "line 1: idle-timeout: \"30\" is not valid: write a duration with",
         ),
+        ("shards =\u{a0}2", "U+00A0, which is not a plain space"),
         ("log-format = 'xml'", "write one of text, json"),
         (
             "data-dir = 'a'\ndata_dir = 'b'",
