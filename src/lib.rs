@@ -12,6 +12,9 @@ mod groups;
 mod transactions;
 
 mod security;
+
+mod client;
+
 mod record;
 
 mod model;

@@ -1,10 +1,13 @@
 //! The command line.
 
+mod bench;
 mod check;
+mod connect;
 mod host;
 mod logging;
 mod serve;
 mod settings;
+mod topic;
 mod tune;
 mod units;
 
@@ -25,6 +28,10 @@ struct Cli {
 enum Command {
     /// Run a broker
     Serve(Box<serve::Serve>),
+    /// Create, alter, describe, list or delete topics
+    Topic(Box<topic::Topic>),
+    /// Load any Kafka broker, time it, and check what comes back
+    Bench(Box<bench::Bench>),
     /// Compare this machine with what a broker wants
     Check(check::Check),
     /// Show, make or undo the kernel settings that suit a broker
@@ -52,6 +59,8 @@ fn dispatch() -> Result<()> {
     let arguments = settings::layered(Cli::command(), flags, &variables)?;
     match Cli::parse_from(arguments).command {
         Command::Serve(serve) => serve.run(),
+        Command::Topic(topic) => topic.run(),
+        Command::Bench(bench) => bench.run(),
         Command::Check(check) => check.run(),
         Command::Tune(tune) => tune.run(),
         Command::Completions { shell } => {

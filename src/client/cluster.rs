@@ -1,0 +1,253 @@
+//! Finds a cluster's nodes and leaders, and tries again while they move.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::{InitProducerIdRequest, MetadataRequest, ProducerId, TopicName};
+use kafka_protocol::protocol::{Request, StrBytes};
+
+use super::connection::Connection;
+use super::{ClientError, Credentials, Result, check};
+use crate::model::{ErrorCode, NodeId, Producer};
+
+pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Clone)]
+pub struct Settings {
+    /// `host:port` of at least one node.
+    pub bootstrap: Vec<String>,
+    pub tls: Option<Arc<rustls::ClientConfig>>,
+    pub credentials: Option<Credentials>,
+    /// How long one operation may take, with its retries.
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicLayout {
+    pub name: String,
+    pub internal: bool,
+    /// By index.
+    pub partitions: Vec<PartitionLayout>,
+}
+
+#[derive(Clone, Debug)]
+pub struct PartitionLayout {
+    pub leader: Option<NodeId>,
+    pub replicas: Vec<NodeId>,
+    pub in_sync: Vec<NodeId>,
+}
+
+/// A blocking client of one cluster.
+pub struct Client {
+    pub(super) settings: Settings,
+    nodes: BTreeMap<NodeId, String>,
+    controller: Option<NodeId>,
+    connections: HashMap<String, Connection>,
+    /// The address that answered last, which is asked first.
+    favourite: Option<String>,
+}
+
+impl Client {
+    /// Fails at once if no bootstrap address answers, since that is usually a typing mistake.
+    pub fn connect(settings: Settings) -> Result<Self> {
+        let mut client = Self {
+            settings,
+            nodes: BTreeMap::new(),
+            controller: None,
+            connections: HashMap::new(),
+            favourite: None,
+        };
+        client.layouts_once(Some(&[]))?;
+        Ok(client)
+    }
+
+    /// Another client of the same cluster, for another thread.
+    pub(super) fn sibling(&self) -> Self {
+        Self {
+            settings: self.settings.clone(),
+            nodes: self.nodes.clone(),
+            controller: self.controller,
+            connections: HashMap::new(),
+            favourite: self.favourite.clone(),
+        }
+    }
+
+    /// Every topic, by name.
+    pub fn topics(&mut self) -> Result<Vec<TopicLayout>> {
+        let mut topics = self.retry(|client| client.layouts_once(None))?;
+        topics.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(topics)
+    }
+
+    /// One topic, which is not created by asking.
+    pub fn topic(&mut self, name: &str) -> Result<TopicLayout> {
+        let found = self.retry(|client| match client.layouts_once(Some(&[name.into()])) {
+            Err(error) if error.code() == Some(ErrorCode::UnknownTopicOrPartition) => Ok(None),
+            other => Ok(other?.pop()),
+        })?;
+        found.ok_or_else(|| unknown_topic(name))
+    }
+
+    /// Waits until all of these topics exist and have leaders. The answer is in their order.
+    pub fn await_leaders(&mut self, names: &[String]) -> Result<Vec<TopicLayout>> {
+        self.retry(|client| {
+            let topics = client.layouts_once(Some(names))?;
+            for topic in &topics {
+                let partitions = &topic.partitions;
+                if partitions.is_empty() || partitions.iter().any(|p| p.leader.is_none()) {
+                    return Err(no_leader(&topic.name));
+                }
+            }
+            Ok(topics)
+        })
+    }
+
+    pub(super) fn new_producer(&mut self) -> Result<Producer> {
+        let request = InitProducerIdRequest::default()
+            .with_transactional_id(None)
+            .with_producer_id(ProducerId(-1))
+            .with_transaction_timeout_ms(60_000);
+        self.retry(|client| {
+            let reply = client.call_any(&request)?;
+            check(reply.error_code, None, || "no producer id was given".into())?;
+            let (id, epoch) = (reply.producer_id.0, reply.producer_epoch);
+            Ok(Producer { id, epoch })
+        })
+    }
+
+    /// Asks any node about these topics, or all, and notes where the nodes are.
+    pub(super) fn layouts_once(&mut self, names: Option<&[String]>) -> Result<Vec<TopicLayout>> {
+        let wanted = |name: &String| MetadataRequestTopic::default().with_name(Some(topic(name)));
+        let request = MetadataRequest::default()
+            .with_topics(names.map(|names| names.iter().map(wanted).collect()))
+            .with_allow_auto_topic_creation(false);
+        let reply = self.call_any(&request)?;
+        for node in reply.brokers {
+            let address = match node.host.contains(':') {
+                true => format!("[{}]:{}", node.host, node.port),
+                false => format!("{}:{}", node.host, node.port),
+            };
+            self.nodes.insert(NodeId(node.node_id.0), address);
+        }
+        self.controller = Some(NodeId(reply.controller_id.0)).filter(|id| id.0 >= 0);
+        let mut found = HashMap::new();
+        for mut topic in reply.topics {
+            let name = topic.name.map_or(String::new(), |name| name.to_string());
+            check(topic.error_code, None, || format!("topic {name:?}"))?;
+            topic.partitions.sort_by_key(|p| p.partition_index);
+            let partitions = topic.partitions.iter().map(|p| PartitionLayout {
+                leader: Some(NodeId(p.leader_id.0)).filter(|id| id.0 >= 0),
+                replicas: p.replica_nodes.iter().map(|id| NodeId(id.0)).collect(),
+                in_sync: p.isr_nodes.iter().map(|id| NodeId(id.0)).collect(),
+            });
+            let layout = TopicLayout {
+                name: name.clone(),
+                internal: topic.is_internal,
+                partitions: partitions.collect(),
+            };
+            found.insert(name, layout);
+        }
+        let Some(names) = names else {
+            return Ok(found.into_values().collect());
+        };
+        let take = |name: &String| found.remove(name).ok_or_else(|| unknown_topic(name));
+        names.iter().map(take).collect()
+    }
+
+    /// Runs `attempt` until it succeeds, fails for good, or the timeout passes.
+    pub(super) fn retry<T>(
+        &mut self,
+        mut attempt: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let deadline = Instant::now() + self.settings.timeout;
+        loop {
+            match attempt(self) {
+                Err(error) if error.is_retriable() && Instant::now() < deadline => {
+                    std::thread::sleep(RETRY_PAUSE);
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// A connection of the caller's own.
+    pub(super) fn dial(&self, node: NodeId) -> Result<Connection> {
+        Connection::open(self.address(node)?, &self.settings)
+    }
+
+    pub(super) fn call_node<R: Request>(
+        &mut self,
+        node: NodeId,
+        request: &R,
+    ) -> Result<R::Response> {
+        let address = self.address(node)?.to_owned();
+        self.call_address(address, request)
+    }
+
+    /// Any node takes admin requests, except where the last one asked said that it does not.
+    pub(super) fn prefer_controller(&mut self) -> Result<()> {
+        self.layouts_once(Some(&[]))?;
+        self.favourite = self.controller.and_then(|id| self.nodes.get(&id).cloned());
+        Ok(())
+    }
+
+    pub(super) fn call_any<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+        let mut addresses: Vec<String> = self.favourite.take().into_iter().collect();
+        for address in self.settings.bootstrap.iter().chain(self.nodes.values()) {
+            if !addresses.contains(address) {
+                addresses.push(address.clone());
+            }
+        }
+        let mut outcome = Err(ClientError::Failed("no broker address was given".into()));
+        for address in addresses {
+            outcome = self.call_address(address.clone(), request);
+            if !matches!(outcome, Err(ClientError::Unreachable { .. })) {
+                self.favourite = Some(address);
+                break;
+            }
+        }
+        outcome
+    }
+
+    fn call_address<R: Request>(&mut self, address: String, request: &R) -> Result<R::Response> {
+        let mut connection = match self.connections.remove(&address) {
+            Some(connection) => connection,
+            None => Connection::open(&address, &self.settings)?,
+        };
+        let response = connection.call(request)?;
+        self.connections.insert(address, connection);
+        Ok(response)
+    }
+
+    fn address(&self, node: NodeId) -> Result<&str> {
+        let address = self.nodes.get(&node).map(String::as_str);
+        address.ok_or_else(|| ClientError::Refused {
+            code: ErrorCode::LeaderNotAvailable,
+            message: format!("node {node} has no known address"),
+        })
+    }
+}
+
+pub(super) fn text(text: &str) -> StrBytes {
+    StrBytes::from_string(text.to_owned())
+}
+
+pub(super) fn topic(name: &str) -> TopicName {
+    TopicName(text(name))
+}
+
+pub(super) fn no_leader(topic: &str) -> ClientError {
+    ClientError::Refused {
+        code: ErrorCode::LeaderNotAvailable,
+        message: format!("a partition of {topic:?} has no leader"),
+    }
+}
+
+fn unknown_topic(name: &str) -> ClientError {
+    ClientError::Refused {
+        code: ErrorCode::UnknownTopicOrPartition,
+        message: format!("there is no topic {name:?}"),
+    }
+}
