@@ -16,6 +16,7 @@ mod security;
 mod client;
 
 mod record;
+mod security;
 
 mod model;
 

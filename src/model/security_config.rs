@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::BrokerConfig;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SecurityConfig {
     /// Set if any listener uses TLS.
@@ -65,5 +67,71 @@ pub struct Password(pub String);
 impl fmt::Debug for Password {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("<hidden>")
+    }
+}
+
+impl BrokerConfig {
+    /// A sentence on each way in which the broker is more open than its operator may think.
+    pub fn exposures(&self) -> Vec<String> {
+        let security = &self.security;
+        let certified = security.client_certificates == ClientCertificates::Required;
+        let mut found = Vec::new();
+        for listener in &self.listeners {
+            let risk = match (listener.sasl, listener.tls) {
+                _ if listener.bind.ip().to_canonical().is_loopback() => continue,
+                (false, tls) if !(tls && certified) => match security.acls {
+                    true => "has no authentication: anyone who can reach it acts as User:ANONYMOUS",
+                    false => {
+                        "has no authentication: anyone who can reach it can read and delete every record"
+                    }
+                },
+                (true, false) if security.mechanisms.contains(&Mechanism::Plain) => {
+                    "offers PLAIN without TLS, so passwords cross the network as they are"
+                }
+                _ if !security.acls => {
+                    "lets every client that logs in do everything; turn on --acls"
+                }
+                _ => continue,
+            };
+            found.push(format!("the listener on {} {risk}", listener.bind));
+        }
+        if security.acls && security.super_users.is_empty() {
+            found.push("--acls without --super-users: only an existing ACL lets anyone in".into());
+        }
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Listener;
+
+    #[test]
+    fn a_listener_beyond_loopback_is_warned_of_until_it_is_secured() {
+        let exposures = |bind: &str, tls, sasl, client_certificates| {
+            let mut config = BrokerConfig::default();
+            let listener = Listener::new(bind.parse().unwrap());
+            config.listeners = vec![Listener {
+                tls,
+                sasl,
+                ..listener
+            }];
+            config.security = SecurityConfig {
+                client_certificates,
+                mechanisms: vec![Mechanism::Plain],
+                acls: true,
+                super_users: vec!["User:admin".into()],
+                ..SecurityConfig::default()
+            };
+            config.exposures().concat()
+        };
+        use ClientCertificates::{Requested, Required};
+        assert_eq!(exposures("[::1]:1", false, false, Requested), "");
+        assert!(exposures("0.0.0.0:1", false, false, Required).contains("no authentication"));
+        assert!(exposures("[::]:1", true, false, Requested).contains("no authentication"));
+        assert!(exposures("0.0.0.0:1", false, true, Requested).contains("PLAIN without TLS"));
+        assert_eq!(exposures("0.0.0.0:1", true, false, Required), "");
+        assert_eq!(exposures("0.0.0.0:1", true, true, Requested), "");
     }
 }

@@ -11,7 +11,7 @@ use crate::model::{ApiError, ErrorCode};
 use crate::runtime::Pacer;
 
 /// Kafka's bounds.
-pub const ITERATIONS: RangeInclusive<u32> = 4096..=16_384;
+const ITERATIONS: RangeInclusive<u32> = 4096..=16_384;
 const MAX_SALT_BYTES: usize = 256;
 /// Some tens of microseconds of work.
 const ITERATIONS_PER_STEP: u32 = 64;
@@ -92,8 +92,11 @@ fn xor(sum: &mut [u8], other: &[u8]) {
 pub struct Credential {
     pub hash: ScramHash,
     pub iterations: u32,
+    #[serde(with = "as_base64")]
     pub(super) salt: Vec<u8>,
+    #[serde(with = "as_base64")]
     stored_key: Vec<u8>,
+    #[serde(with = "as_base64")]
     server_key: Vec<u8>,
 }
 
@@ -185,35 +188,40 @@ impl Credential {
     }
 }
 
-/// Every user has one credential or both.
+/// Every user has a credential for one hash or for both.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Users(BTreeMap<String, BTreeMap<ScramHash, Credential>>);
+pub struct Users(BTreeMap<String, Vec<Credential>>);
 
 impl Users {
     pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }
 
-    pub fn credentials(&self, user: &str) -> impl Iterator<Item = &Credential> + use<'_> {
-        self.0.get(user).into_iter().flat_map(BTreeMap::values)
+    pub fn credentials(&self, user: &str) -> &[Credential] {
+        self.0.get(user).map_or(&[], Vec::as_slice)
     }
 
-    pub fn credential(&self, user: &str, hash: ScramHash) -> Option<&Credential> {
-        self.0.get(user)?.get(&hash)
+    /// Without credentials the user is gone.
+    pub fn set(&mut self, user: String, credentials: Vec<Credential>) {
+        match credentials.is_empty() {
+            true => self.0.remove(&user),
+            false => self.0.insert(user, credentials),
+        };
+    }
+}
+
+mod as_base64 {
+    use base64::Engine;
+    use base64::engine::general_purpose::STANDARD;
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&STANDARD.encode(bytes))
     }
 
-    pub fn insert(&mut self, user: String, credential: Credential) {
-        let own = self.0.entry(user).or_default();
-        own.insert(credential.hash, credential);
-    }
-
-    pub fn remove(&mut self, user: &str, hash: ScramHash) {
-        if let Some(own) = self.0.get_mut(user) {
-            own.remove(&hash);
-            if own.is_empty() {
-                self.0.remove(user);
-            }
-        }
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u8>, D::Error> {
+        let text = String::deserialize(from)?;
+        STANDARD.decode(text).map_err(de::Error::custom)
     }
 }
 
@@ -293,6 +301,6 @@ mod tests {
             assert!(outcome.unwrap_err().message.contains(expected));
         }
         let stored = serde_json::to_string(&make(4096, b"s", 32).unwrap()).unwrap();
-        assert!(!stored.contains("7,7,7"), "{stored}");
+        assert!(!stored.contains("BwcHBwcH"), "{stored}");
     }
 }

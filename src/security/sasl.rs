@@ -28,14 +28,8 @@ pub struct Challenge {
 /// Each holds the token to send.
 pub enum Step {
     Continue(Exchange, Vec<u8>),
-    Done(Login, Vec<u8>),
-}
-
-/// A user, and the credential that the client proved to know.
-#[derive(Debug)]
-pub struct Login {
-    pub user: String,
-    pub credential: Credential,
+    /// The client is this user.
+    Done(String, Vec<u8>),
 }
 
 /// Holds nothing of the client's token but the name in it.
@@ -110,8 +104,7 @@ async fn plain(
             .accepts_password(password.as_bytes(), pacer)
             .await
         {
-            let user = user.to_owned();
-            return Ok(Step::Done(Login { user, credential }, Vec::new()));
+            return Ok(Step::Done(user.to_owned(), Vec::new()));
         }
     }
     Err(rejection(user, WRONG))
@@ -123,7 +116,11 @@ fn credential_or_decoy(
     hash: ScramHash,
     entropy: &Entropy,
 ) -> Credential {
-    let stored = users.credential(user, hash).cloned();
+    let stored = users
+        .credentials(user)
+        .iter()
+        .find(|it| it.hash == hash)
+        .cloned();
     stored.unwrap_or_else(|| Credential::decoy(hash, user, entropy.secret))
 }
 
@@ -177,9 +174,8 @@ impl Challenge {
         let transcript = format!("{},{signed}", self.transcript);
         let signature = self.credential.countersign(transcript.as_bytes(), &proof);
         let signature = signature.ok_or_else(|| rejection(&self.user, WRONG))?;
-        let (user, credential) = (self.user, self.credential);
         let reply = format!("v={}", BASE64.encode(signature));
-        Ok(Step::Done(Login { user, credential }, reply.into()))
+        Ok(Step::Done(self.user, reply.into()))
     }
 }
 
@@ -202,8 +198,8 @@ mod tests {
             let salt = BASE64.decode(SALT).unwrap();
             let credential =
                 Credential::from_password(ScramHash::Sha256, "pencil", &salt, pacer).await;
-            users.insert("user".into(), credential.clone());
-            users.insert("a,b=2C".into(), credential);
+            users.set("user".into(), vec![credential.clone()]);
+            users.set("a,b=2C".into(), vec![credential]);
             let mut results = Vec::new();
             for tokens in conversations {
                 let (mut exchange, mut said) = (Exchange::new(mechanism), Vec::new());
@@ -221,8 +217,8 @@ mod tests {
                             exchange = next;
                             continue;
                         }
-                        Ok(Step::Done(login, reply)) => {
-                            said.extend([String::from_utf8(reply).unwrap(), login.user]);
+                        Ok(Step::Done(user, reply)) => {
+                            said.extend([String::from_utf8(reply).unwrap(), user]);
                         }
                         Err(rejection) => said.push(rejection.cause.into()),
                     }
