@@ -11,7 +11,7 @@ use clap::Args;
 
 use super::connect::{Connect, parse_assignment};
 use super::units::{format_size, parse_duration, parse_size};
-use crate::client::load::{self, KeyDistributor, Progress, Workload};
+use crate::client::load::{self, KeyDistributor, Progress, Report, Workload};
 use crate::client::printable;
 use crate::model::Codec;
 
@@ -33,6 +33,12 @@ pub struct Bench {
     /// Draw latency by percentile in this file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
+    /// Run nothing, and draw these JSON results together
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "svg", conflicts_with = "workload")]
+    plot: Vec<PathBuf>,
+    /// What to call the run, or the plot
+    #[arg(long, value_name = "TEXT")]
+    name: Option<String>,
     /// Show no progress
     #[arg(long, short)]
     quiet: bool,
@@ -141,6 +147,10 @@ struct Load {
 
 impl Bench {
     pub fn run(self) -> Result<()> {
+        if let (Some(svg), [_, ..]) = (&self.svg, &self.plot[..]) {
+            let title = self.name.as_deref().unwrap_or("Latency by percentile");
+            return plot_together(title, &self.plot, svg);
+        }
         let workload = self.workload()?;
         if self.dry_run {
             return Ok(writeln!(io::stdout(), "{}", summary(&workload))?);
@@ -205,6 +215,7 @@ impl Bench {
         );
         let producers = load.producers.unwrap_or(base.producers);
         let workload = Workload {
+            name: self.name.clone().unwrap_or(base.name),
             topic: topics.topic.clone(),
             topics: topics.topics.unwrap_or(base.topics),
             partitions: topics.partitions.unwrap_or(base.partitions),
@@ -255,6 +266,19 @@ fn read(path: &Path) -> Result<Workload> {
         );
     }
     Ok(workload)
+}
+
+fn plot_together(title: &str, results: &[PathBuf], svg: &Path) -> Result<()> {
+    let mut curves = Vec::new();
+    for path in results {
+        let load = || Ok::<Report, anyhow::Error>(serde_json::from_slice(&std::fs::read(path)?)?);
+        let report = load().with_context(|| format!("cannot read a result from {path:?}"))?;
+        for (kind, latency) in report.latencies() {
+            curves.push((format!("{}: {kind}", report.name), latency.curve.clone()));
+        }
+    }
+    let curves: Vec<_> = curves.iter().map(|(n, c)| (&n[..], &c[..])).collect();
+    replace(create(svg)?, &load::plot(title, &curves)).context("cannot write the SVG")
 }
 
 /// Opens an output file. What it holds stays until there is a result to replace it.

@@ -1,11 +1,11 @@
 //! Checks that each producer's records come back from a partition once and in order.
 
 use rustc_hash::FxHashMap;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::source::Stamp;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Findings {
     pub received: u64,
     /// Acknowledged, or followed by a later record, and not received in its place.

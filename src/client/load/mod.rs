@@ -17,5 +17,6 @@ mod source;
 mod workload;
 
 pub use plot::plot;
+pub use report::Report;
 pub use run::{Progress, run};
 pub use workload::{KeyDistributor, Workload};

@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::audit::Findings;
 use super::shared::Measure;
 use crate::client::printable;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Report {
     pub name: String,
     /// Its latency is from when a record was due to its acknowledgement.
@@ -23,7 +23,7 @@ pub struct Report {
     pub generator_cpu_seconds: f64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Flow {
     pub seconds: f64,
     pub records: u64,
@@ -33,7 +33,7 @@ pub struct Flow {
     pub latency_ms: Option<Latency>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Latency {
     pub mean: f64,
     pub p50: f64,
@@ -46,7 +46,7 @@ pub struct Latency {
     pub curve: Vec<(f64, f64)>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Check {
     pub passed: bool,
     /// Markers or the topic's configs can end records, so a missing one is no fault.

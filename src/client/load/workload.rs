@@ -113,7 +113,9 @@ impl Default for Workload {
 impl Workload {
     /// Reads a workload file. Also gives the names of the fields that have no effect.
     pub fn from_yaml(file: &[u8]) -> Result<(Self, Vec<String>)> {
-        let documents = YamlLoader::load_from_str(&decode(file)?).context("it is not YAML")?;
+        // Text copied from a web page has no-break spaces, which YAML takes for letters.
+        let text = decode(file)?.replace('\u{a0}', " ");
+        let documents = YamlLoader::load_from_str(&text).context("it is not YAML")?;
         let mut documents = documents.iter().filter(|document| !document.is_null());
         let (Some(Yaml::Hash(fields)), None) = (documents.next(), documents.next()) else {
             bail!("it must hold one workload, as lines such as `topics: 1`");
@@ -145,7 +147,7 @@ impl Workload {
         let minutes =
             |value| Ok::<_, anyhow::Error>(Duration::from_secs_f64(number(value)? * 60.0));
         match name {
-            "name" => self.name = scalar(value).unwrap_or_default(),
+            "name" => self.name = scalar(value).unwrap_or(Self::default().name),
             "topics" => self.topics = count(value)?,
             "partitionsPerTopic" => self.partitions = count(value)?,
             "messageSize" => self.value_bytes = count(value)?,
@@ -312,7 +314,8 @@ mod tests {
         };
         let windows = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
         let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for file in [FILE.into(), windows.into_bytes(), utf16] {
+        let pasted = FILE.replace(": ", ":\u{a0}").into_bytes();
+        for file in [FILE.into(), pasted, windows.into_bytes(), utf16] {
             let (workload, unused) = Workload::from_yaml(&file).unwrap();
             assert_eq!(workload, expected);
             assert_eq!(unused, ["payloadFile", "randomBytesRatio"]);
