@@ -4,22 +4,16 @@
 //! A module imports only from those listed after it in `docs/architecture.md`.
 
 mod cli;
-
-mod coordinator;
-
-mod groups;
-
-mod transactions;
-
-mod security;
-
 mod client;
-
-mod record;
-mod security;
-
+mod coordinator;
+mod groups;
+mod lifetime;
 mod model;
-
+mod partition;
+mod record;
 mod runtime;
+mod security;
+mod storage;
+mod transactions;
 
 pub use cli::run;

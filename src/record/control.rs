@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{BatchBuilder, Record};
+use super::{Batch, BatchBuilder, BatchError, Record};
 use crate::model::{Codec, LeaderEpoch, Offset, Producer};
 
 // A key is a version and a type, of two bytes each.
@@ -43,6 +43,18 @@ pub fn control_outcome(record: &Record) -> Option<bool> {
         ABORT => Some(false),
         _ => None,
     }
+}
+
+/// Whether a batch from [`transaction_end`] commits, and its coordinator's epoch.
+pub fn read_transaction_end(batch: &Batch) -> Result<(bool, i32), BatchError> {
+    let records = batch.records(0)?;
+    let read = |record: Record| {
+        let epoch = record.value?.last_chunk()?;
+        Some((control_outcome(&record)?, i32::from_be_bytes(*epoch)))
+    };
+    let first = records.iter().next().transpose()?;
+    let outcome = first.and_then(read);
+    outcome.ok_or(BatchError::Malformed("a control record cannot be read"))
 }
 
 fn control(key: [u8; 4], coordinator_epoch: i32, now_ms: i64) -> BatchBuilder {

@@ -142,6 +142,11 @@ impl BatchHeader {
         part
     }
 
+    /// The offset after the last record of a stored batch.
+    pub fn end_offset_of(batch: &[u8]) -> Offset {
+        Self::parse(batch).map_or(Offset(0), |(header, _)| header.last_offset() + 1)
+    }
+
     pub fn last_offset(&self) -> Offset {
         self.base_offset + i64::from(self.last_offset_delta)
     }

@@ -14,7 +14,7 @@ mod varint;
 
 pub use batch::{Batch, Edit, split};
 pub use builder::BatchBuilder;
-pub use control::{control_outcome, gap_filler, transaction_end};
+pub use control::{control_outcome, gap_filler, read_transaction_end, transaction_end};
 pub use header::BatchHeader;
 pub use records::Record;
 

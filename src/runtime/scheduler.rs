@@ -21,6 +21,11 @@ pub trait Scheduler {
 
     /// Lets the shard submit and complete I/O and run its other tasks.
     fn pause(&self) -> LocalBoxFuture<'static, ()>;
+
+    /// A number that nobody outside can guess.
+    fn random(&self) -> u64 {
+        std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
+    }
 }
 
 /// Cuts long work into slices, since a task that only yields starves the shard's I/O.

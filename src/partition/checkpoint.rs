@@ -1,0 +1,136 @@
+//! Saves the fold, the key index and the list of segments, as one.
+
+use std::cell::Cell;
+
+use super::Partition;
+use super::key_index::RunInfo;
+use super::state::State;
+use crate::lifetime::{DigestSeed, KeyEntry, Liveness};
+use crate::runtime::Turn;
+use crate::storage::{FrameHeader, Log, StorageError, blob};
+
+/// Bounds the replay after a crash.
+const MAX_UNSAVED_BYTES: u64 = 32 << 20;
+/// A partition with little traffic is saved by the clock: sooner if it has this much to replay.
+const NOTABLE_BYTES: u64 = 1 << 20;
+const NOTABLE_WAIT_MS: i64 = 20_000;
+const MAX_WAIT_MS: i64 = 300_000;
+
+/// How far the checkpoint on disk is behind.
+#[derive(Default)]
+pub struct Checkpoints {
+    /// Of the state on disk, if there is one.
+    saved_size: Cell<Option<usize>>,
+    unsaved_bytes: Cell<u64>,
+    unsaved_since_ms: Cell<Option<i64>>,
+    is_requested: Cell<bool>,
+    writing: Turn,
+}
+
+/// Index entries on their way to disk, and the records that were live when they were taken.
+///
+/// A later ended set must not thin them out. A crash would replay from before those records
+/// ended, find no entry to end them by, and so bring them back.
+pub(super) struct UnsavedKeys(Vec<Vec<KeyEntry>>, Liveness);
+
+impl Checkpoints {
+    pub fn new(saved_size: Option<usize>) -> Self {
+        Self {
+            saved_size: Cell::new(saved_size),
+            ..Self::default()
+        }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.saved_size.get().is_some()
+    }
+
+    pub fn note_applied(&self, frame: &FrameHeader) {
+        let (size, time) = (frame.size_bytes() as u64, frame.append_time_ms);
+        self.unsaved_bytes.update(|sum| sum + size);
+        self.unsaved_since_ms.update(|since| since.or(Some(time)));
+    }
+
+    pub fn request(&self) {
+        self.is_requested.set(true);
+    }
+
+    /// When the next one is due, if there is anything to save.
+    pub fn due_ms(&self) -> Option<i64> {
+        // A large state is written less often, so that it stays a small part of all writes.
+        let state_bytes = self.saved_size.get().unwrap_or(0) as u64;
+        let unsaved = self.unsaved_bytes.get();
+        if self.is_requested.get() || unsaved >= MAX_UNSAVED_BYTES.max(state_bytes * 16) {
+            return Some(i64::MIN);
+        }
+        let is_notable = unsaved >= NOTABLE_BYTES.max(state_bytes);
+        let wait = if is_notable {
+            NOTABLE_WAIT_MS
+        } else {
+            MAX_WAIT_MS
+        };
+        Some(self.unsaved_since_ms.get()?.saturating_add(wait))
+    }
+}
+
+/// The state that a log's checkpoint holds, or that of an empty partition.
+pub fn restore(log: &Log, saved: Option<&[u8]>) -> Result<(State, Vec<RunInfo>), StorageError> {
+    let Some(saved) = saved else {
+        let random = || log.store().scheduler.random();
+        return Ok((State::new(DigestSeed(random(), random())), Vec::new()));
+    };
+    let unreadable = |_| StorageError::damaged(log.dir(), 0, "its checkpoint cannot be read");
+    postcard::from_bytes(saved).map_err(unreadable)
+}
+
+impl Partition {
+    pub(super) async fn checkpoint(&self) -> Result<(), StorageError> {
+        let _only_one = self.checkpoints.writing.take().await;
+        let between_entries = self.folding.take().await;
+        let saving_keys = self.keys.saving.take().await;
+        self.check_open()?;
+        self.review_segments();
+        self.state.borrow_mut().lifetimes.shrink();
+        let draft = self.log.draft(self.done.get());
+        let state = blob::serialize(&*self.state.borrow(), Vec::new());
+        let (mut runs, retired_runs) = self.keys.snapshot();
+        let unsaved = self.unsaved_keys();
+        let checkpoints = &self.checkpoints;
+        checkpoints.is_requested.set(false);
+        checkpoints.unsaved_bytes.set(0);
+        checkpoints.unsaved_since_ms.set(None);
+        drop(between_entries);
+
+        let save = async {
+            runs.extend(self.save_keys(unsaved).await?);
+            drop(saving_keys);
+            let state = blob::serialize(&runs, state);
+            self.log.checkpoint(draft, &state).await?;
+            checkpoints.saved_size.set(Some(state.len()));
+            self.keys.remove(retired_runs).await
+        };
+        save.await.inspect_err(|_| checkpoints.request())
+    }
+
+    pub(super) fn unsaved_keys(&self) -> Option<UnsavedKeys> {
+        let lifetimes = &mut self.state.borrow_mut().lifetimes;
+        let lists = lifetimes.keys.take_unsaved();
+        let has_any = lists.iter().any(|list| !list.is_empty());
+        has_any.then(|| UnsavedKeys(lists, lifetimes.liveness().clone()))
+    }
+
+    /// Writes them as a run. The caller has the key index's turn to save.
+    pub(super) async fn save_keys(
+        &self,
+        unsaved: Option<UnsavedKeys>,
+    ) -> Result<Option<RunInfo>, StorageError> {
+        let Some(UnsavedKeys(mut lists, liveness)) = unsaved else {
+            return Ok(None);
+        };
+        let saved = self.keys.add_run(&mut lists, &liveness).await;
+        saved.inspect_err(|_| {
+            let table = &mut self.state.borrow_mut().lifetimes.keys;
+            table.restore_unsaved(lists.into_iter().flatten());
+        })
+    }
+}

@@ -1,0 +1,225 @@
+//! Kafka's keep-latest compaction. It finds the records that end, and leaves their bytes to the sweep.
+//!
+//! A pass maps the keys of the dirty range, or of as much of it as memory holds. That finds what
+//! is superseded within the range. One look at the clean records before it finds the rest.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+
+use super::{Clock, Setback, sweep};
+use crate::lifetime::{Cleaning, Digest, DigestMap};
+use crate::model::{LogConfig, Offset};
+use crate::partition::Partition;
+use crate::partition::entry::{self, Command};
+use crate::record::BatchHeader;
+use crate::storage::{StorageError, StoredFrame};
+
+/// A pass appends what it has found whenever it is this many records, which bounds an entry's size.
+const ENDED_PER_COMMAND: u64 = 1 << 19;
+const MAP_PARTS: usize = 64;
+
+/// The latest offset of each key. It is cut up, so that no part's growth stalls the shard.
+struct KeyMap(Vec<DigestMap<Offset>>);
+
+impl KeyMap {
+    fn part(&mut self, digest: Digest) -> &mut DigestMap<Offset> {
+        &mut self.0[digest.high as usize % MAP_PARTS]
+    }
+
+    /// Whether one more doubling of a part that is nearly full could pass the limit.
+    fn is_full(&self, limit_bytes: usize) -> bool {
+        let grown = |part: &DigestMap<Offset>| match part.len() * 16 >= part.capacity() * 15 {
+            true => part.capacity() * 2,
+            false => part.capacity(),
+        };
+        let slots: usize = self.0.iter().map(grown).sum();
+        slots * (size_of::<(Digest, Offset)>() + 1) * 8 / 7 > limit_bytes
+    }
+}
+
+struct Pass<'a> {
+    partition: &'a Partition,
+    latest: KeyMap,
+    found: Cleaning,
+    found_count: u64,
+    rules_version: u64,
+}
+
+impl Partition {
+    /// Whether Kafka's rule is in force, which `whittle.keep` replaces.
+    pub(super) fn is_compacted(&self, config: &LogConfig) -> bool {
+        let state = self.state.borrow();
+        let has_rules = state.latest_rules.is_some() || state.lifetimes.rules().is_some();
+        config.compact && config.keep.is_none() && !has_rules
+    }
+
+    /// The dirty range, if a pass is due. As in Kafka it ends before the open segment.
+    pub(super) fn plan_compaction(&self, clock: &mut Clock) -> Option<Range<Offset>> {
+        let config = self.config.borrow();
+        if !self.is_compacted(&config) || self.leader_epoch().is_err() {
+            return None;
+        }
+        let state = self.state.borrow();
+        let start = state.lifetimes.clean_below().max(state.marks().log_start);
+        let mut loads = self.segment_loads();
+        loads.truncate(loads.len() - usize::from(self.log.open_segment().is_some()));
+        let (mut clean_bytes, mut dirty_bytes, mut end) = (0, 0, start);
+        let mut is_overdue = false;
+        for load in &loads {
+            let summary = load.summary;
+            if summary.end_offset <= start {
+                clean_bytes += load.live_bytes();
+                continue;
+            }
+            if !clock.has_passed(summary.last_append_ms, config.min_compaction_lag_ms) {
+                break;
+            }
+            is_overdue |= clock.has_passed(summary.first_append_ms, config.max_compaction_lag_ms);
+            dirty_bytes += load.live_bytes();
+            end = summary.end_offset.min(state.settled.offset);
+        }
+        let enough = (clean_bytes + dirty_bytes) as f64 * config.min_cleanable_dirty_ratio;
+        // A pass that memory cut short goes on, whatever the ratio has become.
+        let is_cut_short = start < self.upkeep.compaction_goal.get();
+        (end > start && (is_overdue || is_cut_short || dirty_bytes as f64 >= enough))
+            .then_some(start..end)
+    }
+
+    pub(super) async fn compact(&self, dirty: Range<Offset>) -> Result<(), Setback> {
+        let memory = self.shared.key_memory.reserve_map();
+        let mut pass = Pass {
+            partition: self,
+            latest: KeyMap(vec![DigestMap::default(); MAP_PARTS]),
+            found: Cleaning::default(),
+            found_count: 0,
+            rules_version: self.sequencer.borrow().rules_version,
+        };
+        if dirty.start >= self.upkeep.compaction_goal.get() {
+            self.upkeep.compaction_goal.set(dirty.end);
+        }
+        let reached = pass.map_dirty(dirty.clone(), memory.size_bytes()).await?;
+        pass.sift_clean(Offset(0)..dirty.start).await?;
+        pass.found.clean_below = Some(reached);
+        pass.append().await?;
+        tracing::debug!(partition = %self.name, from = %dirty.start, to = %reached, "compacted");
+        Ok(())
+    }
+}
+
+impl Pass<'_> {
+    /// Gives the offset that it reached.
+    async fn map_dirty(
+        &mut self,
+        dirty: Range<Offset>,
+        limit_bytes: usize,
+    ) -> Result<Offset, Setback> {
+        let partition = self.partition;
+        let seed = partition.state.borrow().lifetimes.seed();
+        let mut walk = partition.walk(dirty.clone(), usize::MAX);
+        while let Some(frame) = walk.next_paced().await? {
+            let header = self.header_of(&frame)?;
+            if partition.state.borrow().is_committed_data(&header) {
+                partition.visit_live(&frame, &dirty, |_, record| {
+                    // As in Kafka, a record without a key does not outlive a conversion.
+                    let Some(key) = record.key.map(|key| seed.of_key(key)) else {
+                        return self.end(record.offset);
+                    };
+                    if let Some(older) = self.latest.part(key).insert(key, record.offset) {
+                        self.end(older);
+                    }
+                    if record.value.is_none() {
+                        self.found.tombstones.insert(record.offset);
+                    }
+                })?;
+            } else if !header.control {
+                self.found_count += self.found.ended.insert_range(frame.header.offsets());
+            }
+            self.append_if_large().await?;
+            if self.latest.is_full(limit_bytes) {
+                break;
+            }
+        }
+        Ok(walk.rest.start)
+    }
+
+    /// Ends the clean records that the map supersedes, and old control records that have no data left.
+    async fn sift_clean(&mut self, clean: Range<Offset>) -> Result<(), Setback> {
+        let partition = self.partition;
+        let horizon_ms = partition
+            .shared
+            .now_ms()
+            .saturating_sub(partition.config().delete_retention_ms);
+        let (seed, old_below) = {
+            let lifetimes = &partition.state.borrow().lifetimes;
+            (lifetimes.seed(), lifetimes.clean_below_at(horizon_ms))
+        };
+        let mut has_data = FxHashSet::default();
+        let mut walk = partition.walk(clean.clone(), usize::MAX);
+        while let Some(frame) = walk.next_paced().await? {
+            let header = self.header_of(&frame)?;
+            if header.control {
+                if !has_data.remove(&header.producer_id) && header.base_offset < old_below {
+                    self.end(header.base_offset);
+                }
+                continue;
+            }
+            if header.transactional {
+                has_data.insert(header.producer_id);
+            }
+            partition.visit_live(&frame, &clean, |_, record| {
+                let key = record.key.map(|key| seed.of_key(key));
+                if key.is_some_and(|key| self.latest.part(key).contains_key(&key)) {
+                    self.end(record.offset);
+                }
+            })?;
+            self.append_if_large().await?;
+        }
+        Ok(())
+    }
+
+    fn header_of(&self, frame: &StoredFrame) -> Result<BatchHeader, StorageError> {
+        self.partition
+            .shared
+            .cleaner_read_bytes
+            .add(frame.payload.len() as u64);
+        let batch = entry::batch_of(frame).map_err(|error| self.partition.unreadable(error))?;
+        Ok(batch.header)
+    }
+
+    fn end(&mut self, offset: Offset) {
+        self.found_count += u64::from(self.found.ended.insert(offset));
+    }
+
+    async fn append_if_large(&mut self) -> Result<(), Setback> {
+        if self.found_count >= ENDED_PER_COMMAND {
+            self.append().await?;
+        }
+        Ok(())
+    }
+
+    async fn append(&mut self) -> Result<(), Setback> {
+        let (partition, config) = (self.partition, self.partition.config());
+        let rules_version = partition.sequencer.borrow().rules_version;
+        if !partition.is_compacted(&config) || rules_version != self.rules_version {
+            return Err(Setback::Refused);
+        }
+        let mut found = std::mem::take(&mut self.found);
+        found.ended.shrink();
+        found.tombstones.shrink();
+        let is_last = found.clean_below.is_some();
+        self.found_count = 0;
+        partition.command(Command::Clean(found)).await?;
+        if is_last {
+            // These records have had their wait, so the sweep adds none of its own.
+            let waited_ms = match config.max_compaction_lag_ms {
+                i64::MAX => sweep::PATIENCE_MS,
+                lag_ms => lag_ms.max(sweep::PATIENCE_MS),
+            };
+            partition
+                .upkeep
+                .note_ending(partition.shared.now_ms().saturating_sub(waited_ms));
+        }
+        Ok(())
+    }
+}

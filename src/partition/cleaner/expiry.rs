@@ -1,0 +1,164 @@
+//! What time ends: retention, the compaction lag, tombstones and idle producers.
+
+use super::{Clock, Setback, TICK_MS};
+use crate::lifetime::Rules;
+use crate::model::{ApiError, LogConfig, Offset};
+use crate::partition::Partition;
+use crate::partition::entry::Command;
+
+/// Records that arrive with old timestamps stay this long, as they may until Kafka's next check.
+const BACKFILL_GRACE_MS: i64 = 300_000;
+/// Kafka's `producer.id.expiration.ms`.
+const PRODUCER_IDLE_MS: i64 = 86_400_000;
+/// For a shard that is near its limit of producers. It is well past any client's retries.
+const CROWDED_PRODUCER_IDLE_MS: i64 = 900_000;
+
+/// A search of the log by append time, which is worth making only now and then.
+#[derive(Clone, Copy)]
+enum Search {
+    Mature,
+    Tombstones,
+}
+
+impl Partition {
+    pub(super) fn is_expiry_due(&self, clock: &mut Clock) -> bool {
+        let config = self.config.borrow();
+        self.leader_epoch().is_ok()
+            && (self.has_stale_rules()
+                | self.plain_expiry(&config, clock).is_some()
+                | self.is_search_due(Search::Mature, &config, clock)
+                | self.is_search_due(Search::Tombstones, &config, clock))
+    }
+
+    pub(super) async fn expire(&self, clock: &mut Clock) -> Result<(), Setback> {
+        let config = self.config();
+        if self.leader_epoch().is_err() {
+            return Ok(());
+        }
+        if self.has_stale_rules() {
+            self.sequence_rules()?;
+        }
+        while let Some(command) = self.plain_expiry(&config, clock) {
+            self.command(command).await?;
+        }
+        if self.is_search_due(Search::Mature, &config, clock) {
+            self.upkeep.searched_at_ms[Search::Mature as usize].set(clock.now_ms);
+            self.mature().await?;
+        }
+        if self.is_search_due(Search::Tombstones, &config, clock) {
+            self.upkeep.searched_at_ms[Search::Tombstones as usize].set(clock.now_ms);
+            let horizon_ms = clock.now_ms.saturating_sub(config.delete_retention_ms);
+            let below = self.log.offset_after_time(horizon_ms).await?;
+            let first = self.state.borrow().lifetimes.first_tombstone();
+            if first.is_some_and(|first| first < below) {
+                self.command(Command::ExpireTombstones { below }).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells the fold which records are now older than `min.compaction.lag.ms`.
+    pub(in crate::partition) async fn mature(&self) -> Result<(), ApiError> {
+        let config = self.config();
+        if !Rules::is_lagged(&config) {
+            return Ok(());
+        }
+        let horizon_ms = self
+            .shared
+            .now_ms()
+            .saturating_sub(config.min_compaction_lag_ms);
+        let below = self.log.offset_after_time(horizon_ms).await;
+        let below = below.map_err(|error| self.complain(error))?;
+        if below > self.state.borrow().lifetimes.mature_below() {
+            self.command(Command::Mature { below }).await?;
+        }
+        Ok(())
+    }
+
+    fn is_search_due(&self, search: Search, config: &LogConfig, clock: &mut Clock) -> bool {
+        let state = self.state.borrow();
+        let (oldest, wait_ms) = match search {
+            Search::Mature if Rules::is_lagged(config) => {
+                let oldest = self.next_live(state.lifetimes.mature_below());
+                (Some(oldest), config.min_compaction_lag_ms)
+            }
+            Search::Tombstones if state.lifetimes.rules().is_some() => {
+                let oldest = state.lifetimes.first_tombstone();
+                (oldest, config.delete_retention_ms)
+            }
+            _ => return false,
+        };
+        let Some(oldest) = oldest.filter(|&oldest| oldest < state.applied.offset) else {
+            return false;
+        };
+        let since_ms = self.log.appended_no_sooner_than(oldest);
+        let searched_at_ms = self.upkeep.searched_at_ms[search as usize].get();
+        clock.has_passed(since_ms, wait_ms) && clock.has_passed(searched_at_ms, TICK_MS)
+    }
+
+    /// A command that is due and needs no search. Applying it makes it due no more.
+    fn plain_expiry(&self, config: &LogConfig, clock: &mut Clock) -> Option<Command> {
+        let state = self.state.borrow();
+        let start = self.retained_from(config, clock).min(state.settled.offset);
+        if start > state.marks().log_start {
+            return Some(Command::RetainFrom { start });
+        }
+
+        if let Some(first) = state.lifetimes.first_tombstone()
+            && self.is_compacted(config)
+            && let Some(cleaned_ms) = state.lifetimes.cleaned_at(first)
+            && clock.has_passed(cleaned_ms, config.delete_retention_ms)
+        {
+            let horizon_ms = clock.now_ms.saturating_sub(config.delete_retention_ms);
+            let below = state.lifetimes.clean_below_at(horizon_ms);
+            return Some(Command::ExpireTombstones { below });
+        }
+
+        let is_crowded = self.shared.producers.get() >= self.shared.max_producers / 4 * 3;
+        let idle_ms = if is_crowded {
+            CROWDED_PRODUCER_IDLE_MS
+        } else {
+            PRODUCER_IDLE_MS
+        };
+        let oldest_ms = state.producers.oldest_ms?;
+        // Waiting a little longer lets one command take many producers.
+        let is_due = clock.has_passed(oldest_ms, idle_ms + idle_ms / 8);
+        if !is_due {
+            clock.has_passed(clock.now_ms, CROWDED_PRODUCER_IDLE_MS);
+        }
+        let idle_since_ms = clock.now_ms - idle_ms;
+        is_due.then_some(Command::ExpireProducers { idle_since_ms })
+    }
+
+    /// Where retention would have the log start. As in Kafka, it takes whole segments.
+    fn retained_from(&self, config: &LogConfig, clock: &mut Clock) -> Offset {
+        let mut start = self.marks().log_start;
+        if !config.delete {
+            return start;
+        }
+        let segments = self.log.segments();
+        let gone = segments.partition_point(|segment| segment.summary().end_offset <= start);
+        let kept = segments[gone..].iter().map(|segment| segment.summary());
+        let mut size_bytes: u64 = kept.clone().map(|summary| summary.size_bytes).sum();
+        for summary in kept {
+            size_bytes -= summary.size_bytes;
+            // A timestamp from the far future counts as the time of its arrival.
+            let newest_ms = match summary.max_timestamp {
+                ..0 => summary.last_append_ms,
+                timestamp => timestamp.min(summary.last_append_ms),
+            };
+            let is_too_much = config
+                .retention_bytes
+                .is_some_and(|limit| size_bytes >= limit);
+            let mut is_too_old = |limit: i64| {
+                clock.has_passed(newest_ms, limit)
+                    && clock.has_passed(summary.last_append_ms, limit.min(BACKFILL_GRACE_MS))
+            };
+            if !(is_too_much || config.retention_ms.is_some_and(&mut is_too_old)) {
+                break;
+            }
+            start = summary.end_offset;
+        }
+        start
+    }
+}

@@ -1,0 +1,207 @@
+//! A partition's background work: what is due, and when to look again.
+//!
+//! Only a leader decides that records end, and it appends each decision as a command. Every
+//! replica seals, sweeps, merges and checkpoints its own files.
+
+mod compaction;
+mod expiry;
+mod queue;
+mod sweep;
+
+use std::cell::Cell;
+
+pub use queue::Cleaner;
+
+use super::Partition;
+use crate::model::{ApiError, Offset};
+use crate::storage::StorageError;
+
+/// How often each partition is asked whether anything is due.
+pub const TICK_MS: i64 = 500;
+/// Files that were not used for this long, or up to twice that, are closed.
+const REST_MS: i64 = 30_000;
+
+/// Kinds of work. Each has its own queue, so that a long job holds up no deadline of another kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chore {
+    /// Short jobs: sealing, retention and other expiry, checkpoints, closing files.
+    Tend,
+    Sweep,
+    Compact,
+    MergeKeys,
+}
+
+impl Chore {
+    const ALL: [Self; 4] = [Self::Tend, Self::Sweep, Self::Compact, Self::MergeKeys];
+}
+
+/// One partition's notes on its background work.
+#[derive(Default)]
+pub struct Upkeep {
+    /// Nothing is due before this, unless the partition changes.
+    next_look_ms: Cell<i64>,
+    /// When the first record ended that no segment has been marked for yet.
+    ended_since_ms: Cell<Option<i64>>,
+    rest_at_ms: Cell<Option<i64>>,
+    /// When each search by append time was last made.
+    searched_at_ms: [Cell<i64>; 2],
+    /// Where the passes of the last compaction set out to reach.
+    compaction_goal: Cell<Offset>,
+    is_queued: [Cell<bool>; 4],
+    retry_at_ms: [Cell<i64>; 4],
+}
+
+impl Upkeep {
+    pub fn look_again(&self) {
+        self.next_look_ms.set(i64::MIN);
+    }
+
+    pub fn note_ending(&self, time_ms: i64) {
+        let earliest = |since: Option<i64>| Some(since.map_or(time_ms, |since| since.min(time_ms)));
+        self.ended_since_ms.update(earliest);
+    }
+}
+
+/// Tells whether deadlines have passed, and remembers the first that has not.
+pub struct Clock {
+    now_ms: i64,
+    next_ms: i64,
+}
+
+impl Clock {
+    fn at(now_ms: i64) -> Self {
+        Self {
+            now_ms,
+            next_ms: i64::MAX,
+        }
+    }
+
+    fn has_passed(&mut self, since_ms: i64, wait_ms: i64) -> bool {
+        let deadline_ms = since_ms.saturating_add(wait_ms);
+        if deadline_ms > self.now_ms {
+            self.next_ms = self.next_ms.min(deadline_ms);
+        }
+        deadline_ms <= self.now_ms
+    }
+}
+
+/// Why a chore stopped.
+enum Setback {
+    Storage(StorageError),
+    /// A command was not taken, which its partition has reported already.
+    Refused,
+}
+
+impl From<StorageError> for Setback {
+    fn from(error: StorageError) -> Self {
+        Self::Storage(error)
+    }
+}
+
+impl From<ApiError> for Setback {
+    fn from(_: ApiError) -> Self {
+        Self::Refused
+    }
+}
+
+impl Partition {
+    fn is_due(&self, chore: Chore, clock: &mut Clock) -> bool {
+        match chore {
+            Chore::Tend => {
+                let checkpoint_due = self.checkpoints.due_ms();
+                let rest_due = self.upkeep.rest_at_ms.get();
+                self.should_seal(clock)
+                    | self.is_expiry_due(clock)
+                    | self.keys.damage().is_some()
+                    | checkpoint_due.is_some_and(|due| clock.has_passed(due, 0))
+                    | rest_due.is_some_and(|due| clock.has_passed(due, 0))
+            }
+            Chore::Sweep => !self.plan_sweep(clock).is_empty(),
+            Chore::Compact => self.plan_compaction(clock).is_some(),
+            Chore::MergeKeys => self.keys.wants_merge(self.live_key_entries()),
+        }
+    }
+
+    async fn run(&self, chore: Chore) -> Result<(), Setback> {
+        self.check_open()?;
+        self.review_segments();
+        let clock = &mut Clock::at(self.shared.now_ms());
+        match chore {
+            Chore::Tend => self.tend(clock).await,
+            Chore::Sweep => Ok(self.sweep(self.plan_sweep(clock)).await?),
+            Chore::Compact => match self.plan_compaction(clock) {
+                Some(dirty) => self.compact(dirty).await,
+                None => Ok(()),
+            },
+            Chore::MergeKeys => Ok(self.merge_keys().await?),
+        }
+    }
+
+    async fn tend(&self, clock: &mut Clock) -> Result<(), Setback> {
+        if self.should_seal(clock) {
+            self.log.seal().await;
+        }
+        if self.keys.damage().is_some() {
+            let _between_entries = self.folding.take().await;
+            if let Some(damage) = self.keys.damage() {
+                let repaired = self.repair_key_index(damage).await;
+                repaired.inspect_err(|error| self.log.fail(error.clone()))?;
+            }
+        }
+        if self
+            .upkeep
+            .rest_at_ms
+            .get()
+            .is_some_and(|due| clock.has_passed(due, 0))
+        {
+            self.log.rest().await;
+            let holds_files = self.keys.rest() | self.log.holds_files();
+            self.upkeep
+                .rest_at_ms
+                .set(holds_files.then_some(clock.now_ms + REST_MS));
+        }
+        // One failing must not keep the other from its turn.
+        let expired = self.expire(clock).await;
+        if self
+            .checkpoints
+            .due_ms()
+            .is_some_and(|due| clock.has_passed(due, 0))
+        {
+            self.checkpoint().await?;
+        }
+        expired
+    }
+
+    fn should_seal(&self, clock: &mut Clock) -> bool {
+        let Some(open) = self
+            .log
+            .open_segment()
+            .filter(|open| open.summary().record_count > 0)
+        else {
+            return false;
+        };
+        let config = self.config.borrow();
+        let age_limit_ms = match self.is_compacted(&config) {
+            true => config.segment_ms.min(config.max_compaction_lag_ms),
+            false => config.segment_ms,
+        };
+        clock.has_passed(open.summary().first_append_ms, age_limit_ms)
+            || self.load_of(&open).wants_sweep(&config, clock)
+    }
+
+    fn live_key_entries(&self) -> u64 {
+        let state = self.state.borrow();
+        let live = self.count_live(Offset(0)..state.applied.offset);
+        live * (1 + u64::from(state.lifetimes.lists_records_twice()))
+    }
+
+    async fn merge_keys(&self) -> Result<(), StorageError> {
+        let keep_live = |entries: &mut Vec<crate::lifetime::KeyEntry>| {
+            let state = self.state.borrow();
+            entries.retain(|(_, slot)| state.lifetimes.liveness().is_live(slot.offset()));
+        };
+        self.keys.merge(self.live_key_entries(), keep_live).await?;
+        self.checkpoints.request();
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! What a partition puts in a frame's payload.
+//!
+//! The head starts with a byte for its kind. A batch's head goes on with its markers and the
+//! start of the batch, and the body is the rest, so that Kafka's CRC is the body's CRC too.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::lifetime::{Cleaning, Marker, Rules};
+use crate::model::{Offset, Producer};
+use crate::record::{Batch, BatchError, BatchHeader};
+use crate::storage::{Frame, FrameHeader, StoredFrame};
+
+const BATCH: u8 = 0;
+const COMMAND: u8 = 1;
+
+/// A change that uses up no offset. Stored by its position here, so new ones go last.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Command {
+    DeleteRecords {
+        before: Offset,
+    },
+    /// Retention by time or size.
+    RetainFrom {
+        start: Offset,
+    },
+    SetRules(Option<Rules>),
+    /// The records below are now older than `min.compaction.lag.ms`.
+    Mature {
+        below: Offset,
+    },
+    ExpireTombstones {
+        below: Offset,
+    },
+    Clean(Cleaning),
+    /// The coordinator has added this partition to the producer's transaction.
+    BeginTransaction(Producer),
+    ExpireProducers {
+        idle_since_ms: i64,
+    },
+}
+
+pub enum Entry {
+    Batch(Batch, Vec<Marker>),
+    Command(Command),
+    /// Belongs to the layer below.
+    Other,
+}
+
+impl Entry {
+    pub fn decode(frame: &StoredFrame) -> Result<Self, BatchError> {
+        let unreadable = |_| BatchError::Malformed("an entry cannot be read");
+        match frame.payload.split_first() {
+            Some((&BATCH, rest)) => {
+                let markers = postcard::from_bytes(rest).map_err(unreadable)?;
+                Ok(Self::Batch(batch_of(frame)?, markers))
+            }
+            Some((&COMMAND, rest)) => postcard::from_bytes(rest)
+                .map(Self::Command)
+                .map_err(unreadable),
+            _ => Ok(Self::Other),
+        }
+    }
+}
+
+/// The batch in a frame that has offsets, as a consumer is sent it.
+#[inline]
+pub fn batch_bytes(StoredFrame { header, payload }: &StoredFrame) -> Bytes {
+    payload.slice((header.head_size as usize).saturating_sub(BatchHeader::UNCHECKED_SIZE)..)
+}
+
+pub fn batch_of(frame: &StoredFrame) -> Result<Batch, BatchError> {
+    Batch::parse(batch_bytes(frame))
+}
+
+/// `header` says where the frame goes, and the batch is given that offset and epoch.
+pub fn batch_frame(header: FrameHeader, batch: &Batch, markers: &[Marker]) -> Frame {
+    let placed = BatchHeader {
+        base_offset: header.base_offset,
+        leader_epoch: header.term,
+        ..batch.header
+    };
+    let mut head = tagged(BATCH, markers);
+    head.extend_from_slice(&placed.unchecked_part(batch.bytes.len()));
+    let header = FrameHeader {
+        record_count: batch.header.record_count as u32,
+        max_timestamp: batch.header.max_timestamp,
+        ..header
+    };
+    Frame::new(header, head.into(), batch.checked_part(), batch.header.crc)
+}
+
+pub fn command_frame(header: FrameHeader, command: &Command) -> Frame {
+    Frame::new(header, tagged(COMMAND, command).into(), Bytes::new(), 0)
+}
+
+fn tagged(kind: u8, value: &(impl Serialize + ?Sized)) -> Vec<u8> {
+    let mut head = Vec::with_capacity(64);
+    head.push(kind);
+    crate::storage::blob::serialize(value, head)
+}

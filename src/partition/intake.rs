@@ -1,0 +1,216 @@
+//! Checks a produced batch and takes its markers out. This runs on the connection's shard.
+
+use bytes::Bytes;
+
+use crate::lifetime::{Marker, MarkerScope, is_marker_header};
+use crate::model::{ApiError, ErrorCode, LogConfig, Offset, PartitionName};
+use crate::record::{Batch, BatchError, BatchHeader, Edit, MAX_INFLATED_BYTES, Record};
+
+/// Where a batch is going, and who sends it.
+pub struct Intake<'a> {
+    pub name: &'a PartitionName,
+    pub partition_count: usize,
+    pub config: &'a LogConfig,
+    pub internal: bool,
+    /// Whether the sender may use markers.
+    pub may_delete: bool,
+    pub now_ms: i64,
+    pub max_inflated_bytes: usize,
+}
+
+/// A batch as it will be stored, but for its offset and epoch.
+#[derive(Clone)]
+pub struct Prepared {
+    pub(super) batch: Batch,
+    /// In the order of their records.
+    pub(super) markers: Vec<Marker>,
+    /// Records that are acceptable only if they turn out to delete themselves.
+    pub(super) keyless: Vec<u32>,
+}
+
+impl Prepared {
+    pub fn header(&self) -> &BatchHeader {
+        &self.batch.header
+    }
+
+    pub fn markers(&self) -> &[Marker] {
+        &self.markers
+    }
+
+    /// A batch that the broker made itself.
+    pub(super) fn own(bytes: Result<Bytes, BatchError>) -> Result<Self, ApiError> {
+        Ok(Self {
+            batch: bytes.and_then(Batch::parse).map_err(refusal)?,
+            markers: Vec::new(),
+            keyless: Vec::new(),
+        })
+    }
+
+    /// Checks what depends on where the batch lands.
+    pub(super) fn check_at(&self, base: Offset, name: &PartitionName) -> Result<(), ApiError> {
+        self.markers.iter().try_for_each(|m| m.check(base, name))?;
+        let is_command = |record: u32| {
+            let own = base + i64::from(record);
+            let markers = markers_of(&self.markers, record);
+            markers.iter().any(|marker| marker.deletes_carrier(own))
+        };
+        match self.keyless.iter().find(|&&record| !is_command(record)) {
+            Some(&record) => Err(needs_key(name, record)),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The markers that one record of a batch carries.
+#[inline]
+pub(super) fn markers_of(markers: &[Marker], record: u32) -> &[Marker] {
+    let from = &markers[markers.partition_point(|marker| marker.record < record)..];
+    &from[..from.partition_point(|marker| marker.record == record)]
+}
+
+pub fn prepare(bytes: Bytes, intake: &Intake) -> Result<Prepared, ApiError> {
+    let config = intake.config;
+    check_size(bytes.len(), intake)?;
+    let mut batch = Batch::parse(bytes).map_err(refusal)?;
+    batch.verify_crc().map_err(refusal)?;
+    check_header(&batch.header)?;
+    // Only the broker may say that the records' own timestamps do not count.
+    let sent = batch.header;
+    batch.header.log_append_time = false;
+    batch.header.base_offset = Offset(0);
+    let limit = intake.max_inflated_bytes.min(MAX_INFLATED_BYTES);
+    let records = batch.records(limit).map_err(refusal)?;
+
+    let scope = MarkerScope {
+        name: intake.name,
+        partition_count: intake.partition_count,
+        forbidden: match () {
+            () if intake.internal => Some("an internal topic takes no markers"),
+            () if !config.markers_enabled => Some("whittle.markers.enable is false"),
+            () => None,
+        },
+    };
+    let (mut markers, mut keyless) = (Vec::new(), Vec::new());
+    let mut max_timestamp = i64::MIN;
+    for (index, record) in (0..).zip(records.iter()) {
+        let record = record.map_err(refusal)?;
+        check_record(&record, index, intake)?;
+        max_timestamp = max_timestamp.max(record.timestamp);
+        let known = markers.len();
+        Marker::collect(&record, index, &scope, &mut markers)?;
+        if config.compact && record.key.is_none() {
+            if markers.len() == known {
+                return Err(needs_key(intake.name, index));
+            }
+            keyless.push(index);
+        }
+    }
+    if let Some(marker) = markers.first().filter(|_| !intake.may_delete) {
+        let message = format!("{marker}: a marker needs DELETE on {}", intake.name.topic);
+        return Err(ApiError::new(ErrorCode::TopicAuthorizationFailed, message));
+    }
+
+    let codec = config.compression.unwrap_or(sent.codec);
+    let mut stored = sent;
+    if !markers.is_empty() || codec != sent.codec {
+        let edit = |record: &Record| match record.headers().any(|(n, _)| is_marker_header(n)) {
+            true => Edit::DropHeaders(is_marker_header),
+            false => Edit::Keep,
+        };
+        batch = records
+            .rewrite(codec, edit)
+            .map_err(refusal)?
+            .unwrap_or(batch);
+        stored = batch.header;
+        if codec != sent.codec {
+            check_size(batch.bytes.len(), intake)?;
+        }
+    }
+    let stamp = config.log_append_time.then_some(intake.now_ms);
+    let wanted = BatchHeader {
+        log_append_time: stamp.is_some(),
+        max_timestamp: stamp.unwrap_or(max_timestamp),
+        ..stored
+    };
+    if wanted != stored {
+        batch = batch.with_header(wanted).map_err(refusal)?;
+    }
+    Ok(Prepared {
+        batch,
+        markers,
+        keyless,
+    })
+}
+
+fn check_size(size: usize, intake: &Intake) -> Result<(), ApiError> {
+    let (name, limit) = (intake.name, intake.config.max_message_bytes);
+    if size > limit {
+        let message =
+            format!("the batch has {size} bytes, and max.message.bytes of {name} is {limit}");
+        return Err(ApiError::new(ErrorCode::MessageTooLarge, message));
+    }
+    if size as u64 > intake.config.segment_bytes {
+        let message = format!("the batch has {size} bytes, more than segment.bytes of {name}");
+        return Err(ApiError::new(ErrorCode::RecordListTooLarge, message));
+    }
+    Ok(())
+}
+
+fn check_header(header: &BatchHeader) -> Result<(), ApiError> {
+    let has_producer = header.producer().is_some();
+    let cause = match () {
+        () if header.control => "only the broker may write control records",
+        () if header.record_count < 1 => "the batch holds no record",
+        () if header.last_offset_delta != header.record_count - 1 => {
+            "the batch's last offset does not match its count of records"
+        }
+        () if has_producer && (header.base_sequence < 0 || header.producer_epoch < 0) => {
+            "a batch with a producer id needs an epoch and a sequence number"
+        }
+        () if header.transactional && !has_producer => "a transactional batch needs a producer id",
+        () => return Ok(()),
+    };
+    Err(ApiError::new(ErrorCode::InvalidRecord, cause))
+}
+
+#[inline]
+fn check_record(record: &Record, index: u32, intake: &Intake) -> Result<(), ApiError> {
+    if record.offset != Offset(i64::from(index)) {
+        let cause = "the records of a batch must have consecutive offsets";
+        return Err(ApiError::new(ErrorCode::InvalidRecord, cause).at_record(index as i32));
+    }
+    let (config, timestamp) = (intake.config, record.timestamp);
+    let earliest = intake.now_ms.saturating_sub(config.timestamp_before_max_ms);
+    let latest = intake.now_ms.saturating_add(config.timestamp_after_max_ms);
+    if (earliest..=latest).contains(&timestamp) || timestamp == -1 || config.log_append_time {
+        return Ok(());
+    }
+    let side = if timestamp > latest {
+        "after"
+    } else {
+        "before"
+    };
+    let message = format!(
+        "the timestamp {timestamp} is further from the broker's clock ({}) than \
+         message.timestamp.{side}.max.ms of {} allows",
+        intake.now_ms, intake.name
+    );
+    Err(ApiError::new(ErrorCode::InvalidTimestamp, message).at_record(index as i32))
+}
+
+fn needs_key(name: &PartitionName, record: u32) -> ApiError {
+    let message = format!("{name} is compacted, and cannot accept a record without a key");
+    ApiError::new(ErrorCode::InvalidRecord, message).at_record(record as i32)
+}
+
+fn refusal(error: BatchError) -> ApiError {
+    let code = match error {
+        BatchError::Truncated | BatchError::Checksum => ErrorCode::CorruptMessage,
+        BatchError::UnknownCodec(_) => ErrorCode::UnsupportedCompressionType,
+        BatchError::TooLarge(_) => ErrorCode::MessageTooLarge,
+        BatchError::Format(_) | BatchError::Codec(_) | BatchError::Malformed(_) => {
+            ErrorCode::InvalidRecord
+        }
+    };
+    ApiError::new(code, error.to_string())
+}

@@ -1,0 +1,141 @@
+//! One shard's memory for all that grows with keys: tables, filters and the compaction map.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use crate::runtime::Counter;
+
+/// With this many bits for each key, a filter passes about one new key in a thousand.
+const BEST_BITS_PER_KEY: u64 = 16;
+/// A smaller run keeps its best filter under any pressure, since that costs little.
+const SMALL_RUN_SHARE: u64 = 24;
+
+/// Filters come first, since each byte of theirs saves the most reads. Tables take what is left.
+pub struct KeyMemory {
+    limit_bytes: usize,
+    table_bytes: Cell<usize>,
+    table_count: Cell<usize>,
+    filter_bytes: Cell<usize>,
+    /// The keys behind those filters.
+    filtered_keys: Cell<u64>,
+    map_bytes: Cell<usize>,
+    pub disk_lookups: Counter,
+}
+
+/// A filter's part of the memory, given back when dropped.
+pub struct FilterShare {
+    memory: Rc<KeyMemory>,
+    size_bytes: usize,
+    keys: u64,
+}
+
+/// The compaction map's part of the memory, given back when dropped.
+pub struct MapShare<'a>(&'a KeyMemory);
+
+impl KeyMemory {
+    pub fn new(limit_bytes: usize) -> Self {
+        Self {
+            limit_bytes,
+            table_bytes: Cell::new(0),
+            table_count: Cell::new(0),
+            filter_bytes: Cell::new(0),
+            filtered_keys: Cell::new(0),
+            map_bytes: Cell::new(0),
+            disk_lookups: Counter::default(),
+        }
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.table_bytes.get() + self.filter_bytes.get() + self.map_bytes.get()
+    }
+
+    /// A table doubles as it grows, and is copied as it is saved, so it may not plan on all that is left.
+    fn table_limit(&self) -> usize {
+        let others = self.filter_bytes.get() + self.map_bytes.get();
+        self.limit_bytes
+            .saturating_sub(others)
+            .max(self.limit_bytes / 8)
+            / 3
+            * 2
+    }
+
+    fn filter_limit(&self) -> usize {
+        self.limit_bytes / 8 * 7
+    }
+
+    pub fn are_tables_too_large(&self) -> bool {
+        self.table_bytes.get() > self.table_limit()
+    }
+
+    pub fn are_filters_too_large(&self) -> bool {
+        self.filter_bytes.get() > self.filter_limit()
+    }
+
+    pub(super) fn resize_table(&self, old_bytes: usize, new_bytes: usize) {
+        self.table_bytes.update(|sum| sum + new_bytes - old_bytes);
+        let (came, went) = (usize::from(new_bytes > 0), usize::from(old_bytes > 0));
+        self.table_count.update(|count| count + came - went);
+    }
+
+    pub(super) fn must_spill(&self, own_bytes: usize) -> bool {
+        self.are_tables_too_large() && own_bytes * self.table_count.get() >= self.table_bytes.get()
+    }
+
+    /// The size for a new filter of this many keys: its fair part, or less if the best needs less.
+    pub(super) fn filter_bytes_for(&self, keys: u64) -> usize {
+        let best = keys * BEST_BITS_PER_KEY / 8;
+        let limit = self.filter_limit() as u64;
+        let all_keys = self.filtered_keys.get().max(keys).max(1);
+        let fair = (u128::from(limit) * u128::from(keys) / u128::from(all_keys)) as u64 / 4 * 3;
+        best.min(fair.max(limit / SMALL_RUN_SHARE)) as usize
+    }
+
+    pub(super) fn filter_share(self: &Rc<Self>, size_bytes: usize, keys: u64) -> FilterShare {
+        self.filter_bytes.update(|sum| sum + size_bytes);
+        self.filtered_keys.update(|sum| sum + keys);
+        FilterShare {
+            memory: self.clone(),
+            size_bytes,
+            keys,
+        }
+    }
+
+    /// Reserves what is free, or else a quarter. One compaction runs on a shard at a time.
+    pub fn reserve_map(&self) -> MapShare<'_> {
+        let free = self.limit_bytes.saturating_sub(self.used_bytes());
+        self.map_bytes.set((free / 8 * 7).max(self.limit_bytes / 4));
+        MapShare(self)
+    }
+}
+
+impl FilterShare {
+    pub(super) fn halve(&mut self) {
+        self.size_bytes /= 2;
+        self.memory.filter_bytes.update(|sum| sum - self.size_bytes);
+    }
+
+    pub(super) fn room_bytes(memory: &KeyMemory) -> usize {
+        memory
+            .filter_limit()
+            .saturating_sub(memory.filter_bytes.get())
+    }
+}
+
+impl Drop for FilterShare {
+    fn drop(&mut self) {
+        self.memory.filter_bytes.update(|sum| sum - self.size_bytes);
+        self.memory.filtered_keys.update(|sum| sum - self.keys);
+    }
+}
+
+impl MapShare<'_> {
+    pub fn size_bytes(&self) -> usize {
+        self.0.map_bytes.get()
+    }
+}
+
+impl Drop for MapShare<'_> {
+    fn drop(&mut self) {
+        self.0.map_bytes.set(0);
+    }
+}

@@ -1,0 +1,294 @@
+//! One file of the key index: pages of sorted entries, then each page's first digest and a filter.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use bytes::{Buf, BufMut};
+use serde::{Deserialize, Serialize};
+
+use super::KeyMemory;
+use super::filter::Filter;
+use crate::lifetime::{Digest, KeyEntry, Slot};
+use crate::storage::{Access, Aligned, BLOCK, Context, File, Log, StorageError, blob};
+
+const MAGIC: blob::Magic = b"whit-key";
+const ENTRY_BYTES: usize = 24;
+/// A page is one block: its entries, zeros, and a CRC in the last four bytes.
+const PAGE_ENTRIES: u64 = ((BLOCK - 4) / ENTRY_BYTES) as u64;
+/// The most that is read or written in one go.
+pub const PAGES_AT_ONCE: u64 = 64;
+const BYTES_AT_ONCE: usize = PAGES_AT_ONCE as usize * BLOCK;
+
+/// What a checkpoint remembers of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunInfo {
+    pub number: u64,
+    pub entries: u64,
+    filter_blocks: u64,
+    trailer_crc: u32,
+}
+
+impl RunInfo {
+    pub fn pages(&self) -> u64 {
+        self.entries.div_ceil(PAGE_ENTRIES)
+    }
+
+    fn trailer(&self) -> Range<u64> {
+        let start = position_of(self.pages());
+        start..start + (self.pages() + self.filter_blocks * 8) * 8
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.trailer().end
+    }
+}
+
+/// The file's first block holds its magic.
+fn position_of(page: u64) -> u64 {
+    (page + 1) * BLOCK as u64
+}
+
+/// Covers the page's number too, so that a page in the wrong place is caught.
+fn page_crc(page: u64, content: &[u8]) -> [u8; 4] {
+    crc32c::crc32c_append(!page as u32, content).to_le_bytes()
+}
+
+pub fn path(log: &Log, number: u64) -> PathBuf {
+    log.dir().join(format!("{number}.keys"))
+}
+
+pub fn parse_file_name(name: &str) -> Option<u64> {
+    name.strip_suffix(".keys")?.parse().ok()
+}
+
+pub struct Run {
+    pub info: RunInfo,
+    pub filter: RefCell<Filter>,
+    path: PathBuf,
+    /// The top half of each page's first digest.
+    fences: Vec<u64>,
+    file: RefCell<Option<Rc<dyn File>>>,
+    was_used: Cell<bool>,
+}
+
+impl Run {
+    pub async fn open(
+        log: &Log,
+        memory: &Rc<KeyMemory>,
+        info: RunInfo,
+    ) -> Result<Self, StorageError> {
+        let (path, blocks) = (path(log, info.number), info.filter_blocks as usize);
+        let file = log.store().open(&path, Access::Read).await;
+        let file = file.map_err(StorageError::missing_is_damage)?;
+        let damaged = |cause| StorageError::damaged(&path, info.trailer().start, cause);
+        if blocks == 0 || file.size().await.on("measure", &path)? < info.size_bytes() {
+            return Err(damaged("it is cut short"));
+        }
+        let mut filter = Filter::for_stored(memory, blocks, info.entries);
+        let mut fences = Vec::with_capacity(info.pages() as usize);
+        let (mut crc, mut filter_words) = (0, 0);
+        for position in info.trailer().step_by(BYTES_AT_ONCE) {
+            let length = BYTES_AT_ONCE.min((info.trailer().end - position) as usize);
+            let mut bytes = file.read(position, length).await.on("read", &path)?;
+            crc = crc32c::crc32c_append(crc, &bytes);
+            while let Ok(word) = bytes.try_get_u64_le() {
+                if (fences.len() as u64) < info.pages() {
+                    fences.push(word);
+                } else {
+                    filter.load_word(filter_words, word, blocks);
+                    filter_words += 1;
+                }
+            }
+        }
+        if crc != info.trailer_crc {
+            return Err(damaged("its filter does not match its CRC"));
+        }
+        Ok(Self::new(info, path, fences, filter))
+    }
+
+    fn new(info: RunInfo, path: PathBuf, fences: Vec<u64>, filter: Filter) -> Self {
+        Self {
+            info,
+            filter: RefCell::new(filter),
+            path,
+            fences,
+            file: RefCell::default(),
+            was_used: Cell::new(false),
+        }
+    }
+
+    pub async fn open_file(&self, log: &Log) -> Result<Rc<dyn File>, StorageError> {
+        self.was_used.set(true);
+        if let Some(file) = &*self.file.borrow() {
+            return Ok(file.clone());
+        }
+        let file = log.store().open(&self.path, Access::Read).await;
+        let file = file.map_err(StorageError::missing_is_damage)?;
+        self.file.replace(Some(file.clone()));
+        Ok(file)
+    }
+
+    /// Closes its file unless it was used since the last call, and says whether it stays open.
+    pub fn rest(&self) -> bool {
+        if !self.was_used.take() {
+            self.file.take();
+        }
+        self.file.borrow().is_some()
+    }
+
+    pub async fn find(&self, log: &Log, wanted: Digest) -> Result<Vec<Slot>, StorageError> {
+        let first = self.fences.partition_point(|&fence| fence < wanted.high);
+        let end = self.fences.partition_point(|&fence| fence <= wanted.high) as u64;
+        let mut slots = Vec::new();
+        for page in (first.saturating_sub(1) as u64..end).step_by(PAGES_AT_ONCE as usize) {
+            let pages = page..end.min(page + PAGES_AT_ONCE);
+            let note = |(digest, slot)| slots.extend((digest == wanted).then_some(slot));
+            self.read_pages(log, pages, note).await?;
+        }
+        Ok(slots)
+    }
+
+    pub async fn read_pages(
+        &self,
+        log: &Log,
+        pages: Range<u64>,
+        mut visit: impl FnMut(KeyEntry),
+    ) -> Result<(), StorageError> {
+        let length = (pages.end - pages.start) as usize * BLOCK;
+        let file = self.open_file(log).await?;
+        let bytes = file.read(position_of(pages.start), length).await;
+        let bytes = bytes.on("read", &self.path)?;
+        let mut blocks = bytes.chunks_exact(BLOCK);
+        for page in pages {
+            let block = blocks.next().and_then(<[u8]>::split_last_chunk);
+            let Some((content, _)) =
+                block.filter(|(content, crc)| page_crc(page, content) == **crc)
+            else {
+                let cause = "a page does not match its CRC";
+                return Err(StorageError::damaged(&self.path, position_of(page), cause));
+            };
+            let count = PAGE_ENTRIES.min(self.info.entries - page * PAGE_ENTRIES);
+            for mut entry in content.chunks_exact(ENTRY_BYTES).take(count as usize) {
+                let (high, low) = (entry.get_u64_le(), entry.get_u64_le());
+                visit((Digest { high, low }, Slot(entry.get_u64_le())));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct RunWriter {
+    number: u64,
+    path: PathBuf,
+    file: Rc<dyn File>,
+    entries: u64,
+    fences: Vec<u64>,
+    filter: Filter,
+    /// Not written yet. It starts on a block, at `position`.
+    pending: Vec<u8>,
+    position: u64,
+}
+
+impl RunWriter {
+    pub async fn create(
+        log: &Log,
+        memory: &Rc<KeyMemory>,
+        number: u64,
+        max_entries: u64,
+    ) -> Result<Self, StorageError> {
+        let path = path(log, number);
+        let file = log.store().open(&path, Access::Create).await?;
+        let mut pending = blob::encode(MAGIC, &());
+        pending.resize(BLOCK, 0);
+        Ok(Self {
+            number,
+            path,
+            file,
+            entries: 0,
+            fences: Vec::new(),
+            filter: Filter::for_keys(memory, max_entries),
+            pending,
+            position: 0,
+        })
+    }
+
+    /// Adds entries that follow the last in order.
+    pub async fn extend(&mut self, entries: &[KeyEntry]) -> Result<(), StorageError> {
+        for &(digest, slot) in entries {
+            if self.entries.is_multiple_of(PAGE_ENTRIES) {
+                self.fences.push(digest.high);
+            }
+            self.filter.insert(digest);
+            for word in [digest.high, digest.low, slot.0] {
+                self.pending.put_u64_le(word);
+            }
+            self.entries += 1;
+            if self.entries.is_multiple_of(PAGE_ENTRIES) {
+                self.close_page();
+                if self.pending.len() >= 2 * BYTES_AT_ONCE {
+                    self.write_pending().await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn close_page(&mut self) {
+        let end = self.pending.len().next_multiple_of(BLOCK);
+        self.pending.resize(end - 4, 0);
+        let crc = page_crc(self.fences.len() as u64 - 1, &self.pending[end - BLOCK..]);
+        self.pending.put_slice(&crc);
+    }
+
+    async fn write_pending(&mut self) -> Result<(), StorageError> {
+        let written = self.file.write(self.position, Aligned::of(&self.pending));
+        written.await.on("write", &self.path)?;
+        self.position += self.pending.len() as u64;
+        self.pending.clear();
+        Ok(())
+    }
+
+    /// Gives `None` if it got no entry.
+    pub async fn finish(mut self, log: &Log) -> Result<Option<Run>, StorageError> {
+        if self.entries == 0 {
+            return Ok(None);
+        }
+        if !self.entries.is_multiple_of(PAGE_ENTRIES) {
+            self.close_page();
+        }
+        // A merge sizes the filter before it knows how many entries still count.
+        while self.filter.halvable_bytes() as u64 >= self.entries * 4 {
+            self.filter.halve();
+        }
+        let (mut pending, mut position) = (self.pending, self.position);
+        let mut words = self
+            .fences
+            .iter()
+            .copied()
+            .chain(self.filter.words())
+            .peekable();
+        let mut trailer_crc = 0;
+        while words.peek().is_some() {
+            let start = pending.len();
+            for word in words.by_ref().take(BYTES_AT_ONCE / 8) {
+                pending.put_u64_le(word);
+            }
+            trailer_crc = crc32c::crc32c_append(trailer_crc, &pending[start..]);
+            let written = self.file.write(position, Aligned::of(&pending));
+            written.await.on("write", &self.path)?;
+            position += pending.len() as u64;
+            pending.clear();
+        }
+        drop(words);
+        log.store().sync_dir(log.dir()).await?;
+        let info = RunInfo {
+            number: self.number,
+            entries: self.entries,
+            filter_blocks: self.filter.block_count() as u64,
+            trailer_crc,
+        };
+        Ok(Some(Run::new(info, self.path, self.fences, self.filter)))
+    }
+}

@@ -1,0 +1,33 @@
+//! A partition: a log of entries, and the state that is a fold over them.
+//!
+//! A write is sequenced (`write`), made durable (`storage`), and applied (`apply`). Only then is
+//! it visible (`fetch`) and acknowledged. Recovery runs the same `apply` from the last
+//! checkpoint. Whatever needs a clock or a scan is decided by the `cleaner`, and appended as a command.
+
+mod apply;
+mod checkpoint;
+mod cleaner;
+mod entry;
+mod fetch;
+mod handle;
+mod intake;
+mod key_index;
+mod lookup;
+mod metrics;
+mod producers;
+mod set;
+mod shared;
+mod state;
+mod transactions;
+mod walk;
+mod write;
+
+pub use fetch::{FetchQuery, Fetched};
+pub use handle::{Partition, PartitionSpec, PartitionStatus};
+pub use intake::{Intake, Prepared, prepare};
+pub use lookup::TimeQuery;
+pub use producers::ProducerSummary;
+pub use set::Partitions;
+pub use shared::Resources;
+pub use state::Watermarks;
+pub use write::Produced;

@@ -1,0 +1,263 @@
+//! What a partition remembers of idempotent and transactional producers.
+//!
+//! It outlives their records, so that a purge or a compaction does not make a producer unknown.
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::model::{ApiError, ErrorCode, LogIndex, Offset, Producer};
+use crate::record::BatchHeader;
+
+/// As many as a Kafka producer may have in flight.
+const REMEMBERED_BATCHES: usize = 5;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SeenBatch {
+    first_sequence: i32,
+    last_sequence: i32,
+    pub base_offset: Offset,
+    pub max_timestamp: i64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProducerState {
+    epoch: i16,
+    /// `None` for a producer that is new here or was forgotten, which may start anywhere.
+    next_sequence: Option<i32>,
+    batches: SmallVec<[SeenBatch; REMEMBERED_BATCHES]>,
+    /// Whether the coordinator has added this partition to its transaction.
+    in_transaction: bool,
+    coordinator_epoch: i32,
+    last_seen_ms: i64,
+}
+
+/// One row of DescribeProducers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProducerSummary {
+    pub producer: Producer,
+    pub last_sequence: i32,
+    pub last_timestamp: i64,
+    pub coordinator_epoch: i32,
+    pub transaction_start: Option<Offset>,
+}
+
+/// What an entry does to its producer.
+#[derive(Clone, Copy)]
+pub enum Step<'a> {
+    Batch(&'a BatchHeader, Offset),
+    Begin,
+    End { coordinator_epoch: i32 },
+}
+
+impl Default for ProducerState {
+    fn default() -> Self {
+        Self {
+            epoch: -1,
+            next_sequence: None,
+            batches: SmallVec::new(),
+            in_transaction: false,
+            coordinator_epoch: -1,
+            last_seen_ms: 0,
+        }
+    }
+}
+
+fn sequence_after(sequence: i32, count: i32) -> i32 {
+    sequence.wrapping_add(count) & i32::MAX
+}
+
+impl ProducerState {
+    /// The earlier copy of this batch, if it is a retry.
+    pub fn retried(&self, batch: &BatchHeader) -> Option<SeenBatch> {
+        let last = sequence_after(batch.base_sequence, batch.last_offset_delta);
+        let same = |seen: &&SeenBatch| {
+            (self.epoch, seen.first_sequence, seen.last_sequence)
+                == (batch.producer_epoch, batch.base_sequence, last)
+        };
+        self.batches.iter().find(same).copied()
+    }
+
+    /// Whether the step is part of what has happened already.
+    pub fn is_done(&self, producer: Producer, step: Step) -> bool {
+        producer.epoch == self.epoch
+            && match step {
+                Step::Batch(..) => false,
+                Step::Begin => self.in_transaction,
+                Step::End { .. } => !self.in_transaction,
+            }
+    }
+
+    pub fn check(&self, producer: Producer, step: Step) -> Result<(), ApiError> {
+        let Producer { id, epoch } = producer;
+        let refuse =
+            |code, cause: String| Err(ApiError::new(code, format!("producer {id} {cause}")));
+        if epoch < self.epoch {
+            let cause = format!("has epoch {epoch}, and was replaced by {}", self.epoch);
+            return refuse(ErrorCode::InvalidProducerEpoch, cause);
+        }
+        match step {
+            Step::End { coordinator_epoch } if coordinator_epoch < self.coordinator_epoch => {
+                let cause = "has a newer transaction coordinator";
+                refuse(ErrorCode::TransactionCoordinatorFenced, cause.into())
+            }
+            Step::Begin | Step::End { .. } => Ok(()),
+            Step::Batch(batch, _) => {
+                if batch.transactional && !(self.in_transaction && epoch == self.epoch) {
+                    let cause = "has not added this partition to a transaction";
+                    return refuse(ErrorCode::InvalidTxnState, cause.into());
+                }
+                if self.in_transaction && !batch.transactional {
+                    let cause = "has a transaction open, and wrote outside it";
+                    return refuse(ErrorCode::InvalidTxnState, cause.into());
+                }
+                // The broker's own batches have no sequence.
+                let sequence = batch.base_sequence;
+                match self.expected_sequence(epoch) {
+                    Some(expected) if sequence >= 0 && sequence != expected => {
+                        let cause = format!("sent sequence {sequence} where {expected} was due");
+                        refuse(ErrorCode::OutOfOrderSequenceNumber, cause)
+                    }
+                    _ => Ok(()),
+                }
+            }
+        }
+    }
+
+    fn expected_sequence(&self, epoch: i16) -> Option<i32> {
+        let is_new_epoch = epoch != self.epoch;
+        self.next_sequence
+            .map(|next| if is_new_epoch { 0 } else { next })
+    }
+
+    pub fn advance(&mut self, producer: Producer, step: Step, now_ms: i64) {
+        if producer.epoch != self.epoch {
+            self.next_sequence = self.expected_sequence(producer.epoch);
+            self.epoch = producer.epoch;
+            self.batches.clear();
+        }
+        self.last_seen_ms = now_ms;
+        match step {
+            Step::Begin => self.in_transaction = true,
+            Step::End { coordinator_epoch } => {
+                self.in_transaction = false;
+                self.coordinator_epoch = coordinator_epoch;
+            }
+            Step::Batch(batch, _) if batch.base_sequence < 0 => {}
+            Step::Batch(batch, base_offset) => {
+                let last_sequence = sequence_after(batch.base_sequence, batch.last_offset_delta);
+                self.next_sequence = Some(sequence_after(last_sequence, 1));
+                if self.batches.len() >= REMEMBERED_BATCHES {
+                    self.batches.remove(0);
+                }
+                self.batches.push(SeenBatch {
+                    first_sequence: batch.base_sequence,
+                    last_sequence,
+                    base_offset,
+                    max_timestamp: batch.max_timestamp,
+                });
+            }
+        }
+    }
+
+    pub fn summary(&self, id: i64, transaction_start: Option<Offset>) -> ProducerSummary {
+        let last = self.batches.last();
+        ProducerSummary {
+            producer: Producer {
+                id,
+                epoch: self.epoch,
+            },
+            last_sequence: last.map_or(-1, |batch| batch.last_sequence),
+            last_timestamp: last.map_or(self.last_seen_ms, |batch| batch.max_timestamp),
+            coordinator_epoch: self.coordinator_epoch,
+            transaction_start,
+        }
+    }
+}
+
+/// The producers as of the last entry applied.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Producers {
+    pub by_id: FxHashMap<i64, ProducerState>,
+    /// No producer outside a transaction has been idle since before this.
+    pub oldest_ms: Option<i64>,
+}
+
+impl Producers {
+    pub fn advance(&mut self, producer: Producer, step: Step, now_ms: i64) {
+        let state = self.by_id.entry(producer.id).or_default();
+        state.advance(producer, step, now_ms);
+        self.oldest_ms.get_or_insert(now_ms);
+    }
+
+    pub fn expire(&mut self, idle_since_ms: i64) {
+        let stays =
+            |state: &ProducerState| state.in_transaction || state.last_seen_ms > idle_since_ms;
+        self.by_id.retain(|_, state| stays(state));
+        self.by_id.shrink_to_fit();
+        let idle = self.by_id.values().filter(|state| !state.in_transaction);
+        self.oldest_ms = idle.map(|state| state.last_seen_ms).min();
+    }
+}
+
+/// The producers as they will be once the entries in flight are applied, each with its last entry.
+pub type InFlight = FxHashMap<i64, (ProducerState, LogIndex)>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn batch(epoch: i16, base_sequence: i32, count: i32) -> BatchHeader {
+        BatchHeader {
+            producer_id: 7,
+            producer_epoch: epoch,
+            base_sequence,
+            last_offset_delta: count - 1,
+            ..BatchHeader::default()
+        }
+    }
+
+    fn send(state: &mut ProducerState, batch: BatchHeader) -> Result<(), ErrorCode> {
+        let (producer, step) = (batch.producer().unwrap(), Step::Batch(&batch, Offset(0)));
+        state.check(producer, step).map_err(|error| error.code)?;
+        state.advance(producer, step, 0);
+        Ok(())
+    }
+
+    #[test]
+    fn an_unknown_producer_starts_anywhere_and_sequences_wrap() {
+        let state = &mut ProducerState::default();
+        assert_eq!(send(state, batch(3, i32::MAX - 1, 4)), Ok(()));
+        assert_eq!(
+            send(state, batch(3, 3, 1)),
+            Err(ErrorCode::OutOfOrderSequenceNumber)
+        );
+        assert_eq!(send(state, batch(3, 2, 1)), Ok(()));
+        assert!(state.retried(&batch(3, i32::MAX - 1, 4)).is_some());
+    }
+
+    #[test]
+    fn a_new_epoch_starts_at_zero_and_fences_the_old() {
+        let state = &mut ProducerState::default();
+        send(state, batch(0, 0, 5)).unwrap();
+        assert_eq!(
+            send(state, batch(1, 5, 1)),
+            Err(ErrorCode::OutOfOrderSequenceNumber)
+        );
+        assert_eq!(send(state, batch(1, 0, 1)), Ok(()));
+        assert_eq!(
+            send(state, batch(0, 5, 1)),
+            Err(ErrorCode::InvalidProducerEpoch)
+        );
+    }
+
+    #[test]
+    fn the_last_five_batches_are_remembered() {
+        let state = &mut ProducerState::default();
+        (0..6).for_each(|n| send(state, batch(0, n, 1)).unwrap());
+        let known: Vec<_> = (0..6)
+            .map(|n| state.retried(&batch(0, n, 1)).is_some())
+            .collect();
+        assert_eq!(known, [false, true, true, true, true, true]);
+    }
+}

@@ -1,0 +1,252 @@
+//! The partitions of one shard: opening, finding and removing them, and their tick.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+
+use super::cleaner::{Cleaner, TICK_MS};
+use super::handle::{directory_name, parse_directory_name, refusal};
+use super::shared::{Resources, Shared};
+use super::{Partition, PartitionSpec};
+use crate::model::{ApiError, ErrorCode, PartitionKey};
+use crate::runtime::{Pacer, Turn};
+use crate::storage::StorageError;
+
+/// How long a partition stays down after an I/O error, before it is recovered again.
+const REOPEN_MS: i64 = 1_000;
+const CLOSES_AT_ONCE: usize = 32;
+
+/// Lives on one shard.
+pub struct Partitions {
+    pub(super) shared: Rc<Shared>,
+    pub(super) slots: RefCell<BTreeMap<PartitionKey, Rc<Slot>>>,
+    cleaner: Rc<Cleaner>,
+    is_closed: Cell<bool>,
+    was_disk_full: Cell<bool>,
+}
+
+/// A partition that this shard should have, whether or not it is open.
+pub(super) struct Slot {
+    pub spec: RefCell<PartitionSpec>,
+    /// [`StorageError::Closed`] before it is first opened, and once it is removed.
+    pub current: RefCell<Result<Rc<Partition>, StorageError>>,
+    /// Opening, closing and removing take turns.
+    changing: Turn,
+    reopen_at_ms: Cell<i64>,
+}
+
+impl Slot {
+    pub fn partition(&self) -> Option<Rc<Partition>> {
+        self.current.borrow().as_ref().ok().cloned()
+    }
+
+    pub fn failure(&self) -> Option<StorageError> {
+        match &*self.current.borrow() {
+            Ok(partition) => partition.check_open().err(),
+            Err(error) => Some(error.clone()),
+        }
+    }
+
+    async fn close(&self, reason: StorageError) {
+        if let Ok(partition) = self.current.replace(Err(reason)) {
+            partition.close().await;
+        }
+    }
+}
+
+impl Partitions {
+    pub fn start(resources: Resources) -> Rc<Self> {
+        let partitions = Rc::new(Self {
+            shared: Shared::new(resources),
+            slots: RefCell::default(),
+            cleaner: Rc::default(),
+            is_closed: Cell::new(false),
+            was_disk_full: Cell::new(false),
+        });
+        let ticks = Box::pin(Self::keep_ticking(Rc::downgrade(&partitions)));
+        partitions.shared.scheduler().spawn(ticks);
+        partitions
+    }
+
+    /// Recovers the partition, or gives one that is open its new config. One that cannot be
+    /// opened stays known, and refuses every request.
+    pub async fn open(&self, spec: PartitionSpec) {
+        let slot = self
+            .slots
+            .borrow_mut()
+            .entry(spec.key)
+            .or_insert_with(|| {
+                Rc::new(Slot {
+                    spec: RefCell::new(spec.clone()),
+                    current: RefCell::new(Err(StorageError::Closed)),
+                    changing: Turn::default(),
+                    reopen_at_ms: Cell::new(0),
+                })
+            })
+            .clone();
+        slot.spec.replace(spec);
+        let turn = slot.changing.take().await;
+        if matches!(slot.failure(), Some(StorageError::Closed)) {
+            self.recover(&slot).await;
+        }
+        drop(turn);
+        if let Some(partition) = slot.partition() {
+            let config = slot.spec.borrow().config.clone();
+            // A partition that cannot take a change of rule now takes it before its next batch.
+            partition.configure(config).await.ok();
+        }
+    }
+
+    /// The caller has the slot's turn.
+    async fn recover(&self, slot: &Rc<Slot>) {
+        let spec = slot.spec.borrow().clone();
+        let known = self.slots.borrow().get(&spec.key).cloned();
+        if self.is_closed.get() || !known.is_some_and(|known| Rc::ptr_eq(&known, slot)) {
+            return;
+        }
+        slot.close(slot.failure().unwrap_or(StorageError::Closed))
+            .await;
+        let opened = Partition::open(self.shared.clone(), &spec).await;
+        match &opened {
+            Err(error) if error.is_damage() => tracing::error!(
+                partition = %spec.name,
+                "{error}; the partition is offline, and `whittle inspect` can say more"
+            ),
+            Err(error) => tracing::error!(partition = %spec.name, "{error}; trying again"),
+            Ok(_) => {}
+        }
+        self.shared.storage_errors.add(u64::from(opened.is_err()));
+        slot.reopen_at_ms.set(self.shared.now_ms() + REOPEN_MS);
+        slot.current.replace(opened).ok();
+    }
+
+    pub fn get(&self, key: PartitionKey) -> Result<Rc<Partition>, ApiError> {
+        let slots = self.slots.borrow();
+        let Some(slot) = slots.get(&key) else {
+            let message = "this broker has no such partition";
+            return Err(ApiError::new(ErrorCode::UnknownTopicOrPartition, message));
+        };
+        let current = slot.current.borrow().clone();
+        current.map_err(|error| refusal(&slot.spec.borrow().name, &error))
+    }
+
+    pub fn keys(&self) -> Vec<PartitionKey> {
+        self.slots.borrow().keys().copied().collect()
+    }
+
+    /// Closes the partition and deletes its files.
+    pub async fn remove(&self, key: PartitionKey) {
+        let slot = self.slots.borrow_mut().remove(&key);
+        if let Some(slot) = slot {
+            let _turn = slot.changing.take().await;
+            slot.close(StorageError::Closed).await;
+        }
+        self.remove_directory(key).await;
+    }
+
+    /// Deletes the directories that a crash left behind when their topics were deleted.
+    pub async fn remove_strays(&self, is_known: impl Fn(PartitionKey) -> bool) {
+        let store = &self.shared.store;
+        let names = store.list(&store.root).await;
+        let names = names
+            .inspect_err(|error| tracing::warn!("{error}"))
+            .unwrap_or_default();
+        for key in names.iter().filter_map(|name| parse_directory_name(name)) {
+            if !is_known(key) {
+                self.remove_directory(key).await;
+            }
+        }
+    }
+
+    async fn remove_directory(&self, key: PartitionKey) {
+        let store = &self.shared.store;
+        if let Err(error) = store.remove(&store.root.join(directory_name(key))).await {
+            tracing::warn!("{error}; the next start will try again");
+        }
+        store.measure_free_space();
+    }
+
+    /// Saves and closes every partition, so that the next start has nothing to replay.
+    pub async fn close(&self) {
+        self.is_closed.set(true);
+        let slots: Vec<_> = self.slots.borrow().values().cloned().collect();
+        let close = async |slot: Rc<Slot>| {
+            let _turn = slot.changing.take().await;
+            if let Some(partition) = slot.partition()
+                && partition.checkpoints.due_ms().is_some()
+                && let Err(error) = partition.checkpoint().await
+            {
+                partition.complain(error);
+            }
+            slot.close(StorageError::Closed).await;
+        };
+        stream::iter(slots)
+            .for_each_concurrent(CLOSES_AT_ONCE, close)
+            .await;
+    }
+
+    async fn keep_ticking(partitions: Weak<Self>) {
+        let open = || {
+            partitions
+                .upgrade()
+                .filter(|partitions| !partitions.is_closed.get())
+        };
+        let tick = Duration::from_millis(TICK_MS as u64);
+        while let Some(sleep) = open().map(|partitions| partitions.shared.scheduler().sleep(tick)) {
+            sleep.await;
+            if let Some(partitions) = open() {
+                partitions.tick().await;
+            }
+        }
+    }
+
+    async fn tick(self: &Rc<Self>) {
+        let (shared, now_ms) = (&self.shared, self.shared.now_ms());
+        self.watch_free_space();
+        let mut open = Vec::with_capacity(self.slots.borrow().len());
+        for slot in self.slots.borrow().values() {
+            match slot.failure() {
+                None => open.extend(slot.partition()),
+                Some(StorageError::Io { .. }) if now_ms >= slot.reopen_at_ms.get() => {
+                    slot.reopen_at_ms.set(i64::MAX);
+                    self.reopen(slot.clone());
+                }
+                Some(_) => {}
+            }
+        }
+        let producers = open.iter().map(|p| p.state.borrow().producers.by_id.len());
+        shared.producers.set(producers.sum());
+        self.cleaner.trim_key_memory(shared, &open);
+        let mut pacer = Pacer::new(shared.scheduler());
+        for some in open.chunks(32) {
+            some.iter()
+                .for_each(|partition| self.cleaner.look_at(partition, now_ms));
+            pacer.pace().await;
+        }
+    }
+
+    fn reopen(self: &Rc<Self>, slot: Rc<Slot>) {
+        let partitions = self.clone();
+        self.shared.scheduler().spawn(Box::pin(async move {
+            let _turn = slot.changing.take().await;
+            partitions.recover(&slot).await;
+        }));
+    }
+
+    fn watch_free_space(&self) {
+        let (shared, store) = (&self.shared, &self.shared.store);
+        store.measure_free_space();
+        let (is_full, free_bytes) = (shared.is_disk_full(), store.free_bytes());
+        match (self.was_disk_full.replace(is_full), is_full) {
+            (false, true) => tracing::error!(
+                free_bytes,
+                "the disk is nearly full: produces are refused until records or topics are deleted"
+            ),
+            (true, false) => tracing::info!(free_bytes, "the disk has room again"),
+            _ => {}
+        }
+    }
+}

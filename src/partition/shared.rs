@@ -1,0 +1,74 @@
+//! What all the partitions of one shard share: the disk, the budgets and the counters.
+
+use std::cell::{Cell, RefCell};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use super::key_index::KeyMemory;
+use crate::lifetime::EndedCounts;
+use crate::runtime::{Counter, Scheduler};
+use crate::storage::{Disk, Store};
+
+/// What one shard's partitions may use.
+pub struct Resources {
+    pub scheduler: Rc<dyn Scheduler>,
+    pub disk: Rc<dyn Disk>,
+    /// Holds a directory for each partition.
+    pub root: PathBuf,
+    pub cache_bytes: usize,
+    /// For key indexes and the compaction map.
+    pub key_bytes: usize,
+    /// Produces are refused below this, so that there is room left to delete.
+    pub min_free_bytes: u64,
+    /// Counts a producer once for each partition that it writes to.
+    pub max_producers: usize,
+}
+
+pub struct Shared {
+    pub store: Rc<Store>,
+    pub key_memory: Rc<KeyMemory>,
+    pub min_free_bytes: u64,
+    pub max_producers: usize,
+    /// Counted at each tick, and raised in between.
+    pub producers: Cell<usize>,
+    pub ended: RefCell<EndedCounts>,
+    pub reclaimed_bytes: Counter,
+    pub cleaner_read_bytes: Counter,
+    pub cleaner_written_bytes: Counter,
+    pub storage_errors: Counter,
+}
+
+impl Shared {
+    pub fn new(resources: Resources) -> Rc<Self> {
+        let Resources {
+            scheduler,
+            disk,
+            root,
+            ..
+        } = resources;
+        Rc::new(Self {
+            store: Store::new(scheduler, disk, root, resources.cache_bytes),
+            key_memory: Rc::new(KeyMemory::new(resources.key_bytes)),
+            min_free_bytes: resources.min_free_bytes,
+            max_producers: resources.max_producers,
+            producers: Cell::new(0),
+            ended: RefCell::default(),
+            reclaimed_bytes: Counter::default(),
+            cleaner_read_bytes: Counter::default(),
+            cleaner_written_bytes: Counter::default(),
+            storage_errors: Counter::default(),
+        })
+    }
+
+    pub fn scheduler(&self) -> &Rc<dyn Scheduler> {
+        &self.store.scheduler
+    }
+
+    pub fn now_ms(&self) -> i64 {
+        self.store.scheduler.now_ms()
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        self.store.free_bytes() < self.min_free_bytes
+    }
+}

@@ -1,0 +1,244 @@
+//! The fold of a partition's entries, without I/O. A checkpoint stores it whole.
+//!
+//! It has two positions. Every entry is *applied* once it is committed: offsets, producers,
+//! transactions and most commands. It is *settled* once no transaction before it is open: then
+//! its markers, and the rules, take effect.
+
+use serde::{Deserialize, Serialize};
+
+use super::entry::{Command, Entry};
+use super::intake::markers_of;
+use super::producers::{Producers, Step};
+use super::transactions::{Position, Transactions};
+use crate::lifetime::{DigestSeed, Keyed, Lifetimes, Marker, Rules};
+use crate::model::{LogIndex, Offset};
+use crate::record::{self, Batch, BatchError, BatchHeader, MAX_INFLATED_BYTES};
+use crate::storage::FrameHeader;
+
+/// The edges of a partition, in rising order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Watermarks {
+    pub log_start: Offset,
+    pub last_stable: Offset,
+    /// Records that ended on arrival may lie beyond it.
+    pub high_watermark: Offset,
+    pub log_end: Offset,
+}
+
+impl Watermarks {
+    /// The end of what a consumer may read.
+    pub fn limit(&self, committed_only: bool) -> Offset {
+        match committed_only {
+            true => self.last_stable,
+            false => self.high_watermark,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct State {
+    /// The last entry applied, and the offset after it.
+    pub applied: Position,
+    /// The last entry settled, and the offset after it.
+    pub settled: Position,
+    high_watermark: Offset,
+    /// Where the high watermark goes when no `first` rule holds it back.
+    unheld_watermark: Offset,
+    /// As of the last entry applied. Those in `lifetimes` are as of the last one settled.
+    pub latest_rules: Option<Rules>,
+    last_first_rule: LogIndex,
+    /// The last entry with markers or a change of rule. Without rules, no other needs settling.
+    last_to_settle: LogIndex,
+    pub producers: Producers,
+    pub transactions: Transactions,
+    pub lifetimes: Lifetimes,
+}
+
+impl State {
+    pub fn new(seed: DigestSeed) -> Self {
+        Self {
+            applied: Position::default(),
+            settled: Position::default(),
+            high_watermark: Offset(0),
+            unheld_watermark: Offset(0),
+            latest_rules: None,
+            last_first_rule: LogIndex(0),
+            last_to_settle: LogIndex(0),
+            producers: Producers::default(),
+            transactions: Transactions::default(),
+            lifetimes: Lifetimes::new(seed),
+        }
+    }
+
+    pub fn marks(&self) -> Watermarks {
+        let log_start = self.lifetimes.liveness().log_start();
+        let high_watermark = self.high_watermark.max(log_start);
+        Watermarks {
+            log_start,
+            last_stable: self.settled.offset.clamp(log_start, high_watermark),
+            high_watermark,
+            log_end: self.applied.offset,
+        }
+    }
+
+    pub fn apply(&mut self, frame: &FrameHeader, entry: &Entry) -> Result<(), BatchError> {
+        match entry {
+            Entry::Batch(batch, markers) => self.apply_batch(frame, batch, markers)?,
+            Entry::Command(command) => self.apply_command(frame, command),
+            Entry::Other => {}
+        }
+        self.applied = Position::after(frame);
+        Ok(())
+    }
+
+    fn apply_batch(
+        &mut self,
+        frame: &FrameHeader,
+        batch: &Batch,
+        markers: &[Marker],
+    ) -> Result<(), BatchError> {
+        let (header, base) = (&batch.header, frame.base_offset);
+        if let Some(producer) = header.producer() {
+            let mut step = Step::Batch(header, base);
+            if header.control {
+                let (commit, coordinator_epoch) = record::read_transaction_end(batch)?;
+                step = Step::End { coordinator_epoch };
+                self.transactions.end(producer.id, commit, base);
+                self.lifetimes.note_control(base);
+            } else if header.transactional {
+                let at = Position {
+                    index: frame.index,
+                    offset: base,
+                };
+                self.transactions.write(producer.id, at);
+            }
+            self.producers.advance(producer, step, frame.append_time_ms);
+        }
+
+        let mut visible_end = frame.end_offset();
+        for marker in markers.iter().rev() {
+            self.last_to_settle = frame.index;
+            let own = base + i64::from(marker.record);
+            if marker.deletes_carrier(own) {
+                self.lifetimes.hide_command(own);
+                if own + 1 == visible_end {
+                    visible_end = own;
+                }
+            }
+        }
+        if visible_end > base {
+            self.unheld_watermark = visible_end;
+        }
+        Ok(())
+    }
+
+    fn apply_command(&mut self, frame: &FrameHeader, command: &Command) {
+        let (lifetimes, now_ms) = (&mut self.lifetimes, frame.append_time_ms);
+        match command {
+            &Command::DeleteRecords { before } => lifetimes.delete_records(before),
+            &Command::RetainFrom { start } => lifetimes.retain_from(start),
+            &Command::Mature { below } => lifetimes.mature(below),
+            &Command::ExpireTombstones { below } => lifetimes.expire_tombstones(below),
+            &Command::ExpireProducers { idle_since_ms } => self.producers.expire(idle_since_ms),
+            &Command::BeginTransaction(producer) => {
+                self.producers.advance(producer, Step::Begin, now_ms);
+            }
+            Command::Clean(cleaning) => {
+                lifetimes.clean(cleaning, now_ms);
+                self.transactions
+                    .forget_cleaned(|o| cleaning.ended.contains(o));
+            }
+            Command::SetRules(rules) => {
+                self.latest_rules.clone_from(rules);
+                self.last_to_settle = frame.index;
+                if has_first(rules.as_ref()) {
+                    self.last_first_rule = frame.index;
+                }
+            }
+        }
+    }
+
+    /// How far the entries may be settled.
+    pub fn stable(&self) -> Position {
+        let before = |open: Position| Position {
+            index: open.index.previous(),
+            ..open
+        };
+        self.transactions.first_open().map_or(self.applied, before)
+    }
+
+    /// Whether settling has anything to do but move on.
+    pub fn must_read_to_settle(&self) -> bool {
+        self.lifetimes.is_indexed() || self.last_to_settle > self.settled.index
+    }
+
+    /// Whether the batch takes part in markers and rules.
+    pub fn is_committed_data(&self, batch: &BatchHeader) -> bool {
+        let aborted = || {
+            self.transactions
+                .is_aborted(batch.producer_id, batch.base_offset)
+        };
+        !(batch.control || batch.transactional && aborted())
+    }
+
+    /// What the rules make of each live record, and of each pure command.
+    pub fn classify(&self, batch: &Batch, markers: &[Marker]) -> Result<Vec<Keyed>, BatchError> {
+        let base = batch.header.base_offset;
+        if !self.lifetimes.is_indexed() {
+            let carriers = markers.chunk_by(|a, b| a.record == b.record);
+            let carrier =
+                |markers: &[Marker]| Keyed::unindexed(base + i64::from(markers[0].record));
+            return Ok(carriers.map(carrier).collect());
+        }
+        let records = batch.records(MAX_INFLATED_BYTES)?;
+        let mut keyed = Vec::with_capacity(batch.header.record_count.clamp(0, 1 << 16) as usize);
+        for record in records.iter() {
+            keyed.push(self.lifetimes.classify(&record?));
+        }
+        Ok(keyed)
+    }
+
+    /// Settles a committed batch, whose digests are loaded.
+    pub fn settle_records(&mut self, base: Offset, records: &[Keyed], markers: &[Marker]) {
+        for record in records {
+            let markers = markers_of(markers, (record.offset - base) as u32);
+            if self.lifetimes.settle(record, markers) {
+                self.high_watermark = self.high_watermark.max(record.offset + 1);
+            }
+        }
+    }
+
+    /// Settles a control record or an aborted batch, or meets one again after a change of rule.
+    pub fn settle_other(&mut self, frame: &FrameHeader, batch: &BatchHeader) {
+        if batch.control {
+            self.high_watermark = self.high_watermark.max(frame.end_offset());
+        } else if has_first(self.lifetimes.rules()) {
+            self.lifetimes.end_aborted(frame.offsets());
+        }
+    }
+
+    /// Ends the work on one entry.
+    pub fn publish(&mut self) {
+        let may_drop =
+            has_first(self.lifetimes.rules()) || self.last_first_rule > self.settled.index;
+        if !may_drop {
+            self.high_watermark = self.high_watermark.max(self.unheld_watermark);
+        }
+        let log_start = self.lifetimes.liveness().log_start();
+        self.transactions
+            .forget_below(log_start.min(self.settled.offset));
+    }
+}
+
+impl Position {
+    pub fn after(frame: &FrameHeader) -> Self {
+        Self {
+            index: frame.index,
+            offset: frame.end_offset(),
+        }
+    }
+}
+
+fn has_first(rules: Option<&Rules>) -> bool {
+    rules.is_some_and(|rules| rules.keep.has_first())
+}

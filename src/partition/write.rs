@@ -1,0 +1,347 @@
+//! Gives each write its place in the log, and answers it once that place has been applied.
+//!
+//! A write is sequenced when its method is called, not when its future is first polled. The
+//! future may be dropped, and the write goes on.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Partition;
+use super::entry::{self, Command};
+use super::intake::Prepared;
+use super::producers::{InFlight, ProducerState, Step};
+use crate::lifetime::Rules;
+use crate::model::{
+    ApiError, Codec, ErrorCode, LeaderEpoch, LogConfig, LogIndex, Offset, Producer,
+};
+use crate::record::{self, BatchBuilder};
+use crate::storage::FrameHeader;
+
+/// The largest batch with markers that is still taken when the disk is nearly full.
+const RESERVE_BATCH_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Produced {
+    pub base_offset: Offset,
+    pub log_append_time: Option<i64>,
+    pub log_start: Offset,
+}
+
+/// The state as it will be once every entry in flight is applied, as far as a write depends on it.
+#[derive(Default)]
+pub struct Sequencer {
+    pub producers: InFlight,
+    pub rules: Option<Rules>,
+    /// Counts changes of rule.
+    pub rules_version: u64,
+}
+
+/// A place in the log, and the leadership under which it was given.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket {
+    epoch: LeaderEpoch,
+    index: LogIndex,
+}
+
+impl Partition {
+    pub fn produce(
+        self: &Rc<Self>,
+        prepared: Prepared,
+    ) -> impl Future<Output = Result<Produced, ApiError>> + use<> {
+        let stamped = prepared.batch.header.log_append_time;
+        let answer = self.answer(self.sequence_batch(&prepared));
+        let partition = self.clone();
+        async move {
+            let (base_offset, max_timestamp) = answer.await?;
+            Ok(Produced {
+                base_offset,
+                log_append_time: stamped.then_some(max_timestamp),
+                log_start: partition.marks().log_start,
+            })
+        }
+    }
+
+    /// Writes the broker's own keys and values as one atomic batch. Gives the first one's offset.
+    pub fn append(
+        self: &Rc<Self>,
+        records: &[(Bytes, Option<Bytes>)],
+        transaction: Option<Producer>,
+    ) -> impl Future<Output = Result<Offset, ApiError>> + use<> {
+        let (mut batch, now_ms) = (BatchBuilder::new(Codec::None), self.shared.now_ms());
+        if let Some(producer) = transaction {
+            batch.producer(producer, -1);
+            batch.transactional();
+        }
+        for (key, value) in records {
+            batch.push(now_ms, Some(key), value.as_deref(), &[]);
+        }
+        let sequenced = match records {
+            [] => self
+                .barrier()
+                .map(|ticket| (ticket, (self.log.accepted().end_offset, now_ms))),
+            _ => Prepared::own(batch.finish()).and_then(|batch| self.sequence_batch(&batch)),
+        };
+        let answer = self.answer(sequenced);
+        async move { Ok(answer.await?.0) }
+    }
+
+    /// Lets the producer write here, until its transaction ends.
+    pub fn begin_transaction(
+        self: &Rc<Self>,
+        producer: Producer,
+    ) -> impl Future<Output = Result<(), ApiError>> + use<> {
+        let command = Command::BeginTransaction(producer);
+        let frame = |header| entry::command_frame(header, &command);
+        self.answer(self.sequence_step(producer, Step::Begin, 0, frame))
+    }
+
+    /// Writes the commit or abort record, unless it is there already.
+    pub fn end_transaction(
+        self: &Rc<Self>,
+        producer: Producer,
+        commit: bool,
+        coordinator_epoch: i32,
+    ) -> impl Future<Output = Result<(), ApiError>> + use<> {
+        let now_ms = self.shared.now_ms();
+        let control = record::transaction_end(producer, commit, coordinator_epoch, now_ms);
+        self.answer(Prepared::own(Ok(control)).and_then(|control| {
+            let frame = |header| entry::batch_frame(header, &control.batch, &[]);
+            self.sequence_step(producer, Step::End { coordinator_epoch }, 1, frame)
+        }))
+    }
+
+    /// `None` means the high watermark. Gives the new log start.
+    pub fn delete_records(
+        self: &Rc<Self>,
+        before: Option<Offset>,
+    ) -> impl Future<Output = Result<Offset, ApiError>> + use<> {
+        let sequence = || {
+            self.leader_epoch()?;
+            let (name, marks) = (&self.name, self.marks());
+            let before = before.unwrap_or(marks.high_watermark);
+            if !self.config().delete {
+                let message = format!("the cleanup.policy of {name} does not include delete");
+                return Err(ApiError::new(ErrorCode::PolicyViolation, message));
+            }
+            if !(Offset(0)..=marks.log_end).contains(&before) {
+                let message = format!(
+                    "offset {before} is not in {name}, which ends at {}",
+                    marks.log_end
+                );
+                return Err(ApiError::new(ErrorCode::OffsetOutOfRange, message));
+            }
+            match before > self.state.borrow().lifetimes.floor() {
+                true => self.sequence_command(&Command::DeleteRecords { before }),
+                false => self.barrier(),
+            }
+        };
+        let answer = self.answer(sequence().map(|ticket| (ticket, ())));
+        let partition = self.clone();
+        async move { answer.await.map(|()| partition.marks().log_start) }
+    }
+
+    /// Takes a new config. A change of rule has been applied when this returns.
+    pub(super) async fn configure(&self, config: Arc<LogConfig>) -> Result<(), ApiError> {
+        self.log.set_segment_bytes(config.segment_bytes);
+        self.config.replace(config);
+        self.upkeep.look_again();
+        if self.has_stale_rules() {
+            self.mature().await?;
+            self.sequence_rules()?;
+            self.applied(self.barrier()?).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether the log lacks the config's rules. An empty log gets them with its first batch.
+    pub(super) fn has_stale_rules(&self) -> bool {
+        self.log.accepted().index > LogIndex(0)
+            && !Rules::match_config(
+                self.sequencer.borrow().rules.as_ref(),
+                &self.config.borrow(),
+            )
+    }
+
+    pub(super) fn sequence_rules(&self) -> Result<(), ApiError> {
+        let config = self.config.borrow();
+        if !Rules::match_config(self.sequencer.borrow().rules.as_ref(), &config) {
+            let rules = Rules::of(&config);
+            self.sequence_command(&Command::SetRules(rules.clone()))?;
+            let mut sequencer = self.sequencer.borrow_mut();
+            sequencer.rules = rules;
+            sequencer.rules_version += 1;
+        }
+        Ok(())
+    }
+
+    /// Starts from the applied state, with no entry in flight.
+    pub(super) fn start_sequencing(&self) {
+        let mut sequencer = self.sequencer.borrow_mut();
+        sequencer.producers.clear();
+        sequencer
+            .rules
+            .clone_from(&self.state.borrow().latest_rules);
+        sequencer.rules_version += 1;
+    }
+
+    pub(super) async fn command(&self, command: Command) -> Result<(), ApiError> {
+        self.applied(self.sequence_command(&command)?).await
+    }
+
+    /// Gives the batch's first offset and highest timestamp, or those of its earlier copy.
+    fn sequence_batch(&self, prepared: &Prepared) -> Result<(Ticket, (Offset, i64)), ApiError> {
+        let (batch, header) = (&prepared.batch, &prepared.batch.header);
+        self.sequence_rules()?;
+        let mut place = self.next_place(header.record_count as u32)?;
+        let step = Step::Batch(header, place.base_offset);
+        let mut producer = None;
+        if let Some(sender) = header.producer() {
+            let state = self.producer_state(sender.id)?;
+            if let Some(first) = state.retried(header) {
+                return Ok((self.barrier()?, (first.base_offset, first.max_timestamp)));
+            }
+            state.check(sender, step)?;
+            producer = Some((sender, state));
+        }
+        prepared.check_at(place.base_offset, &self.name)?;
+        self.check_room(prepared)?;
+        if let Some((sender, state)) = producer {
+            self.note_in_flight(sender, state, step, &place);
+        }
+        place = self.enqueue(entry::batch_frame(place, batch, &prepared.markers));
+        Ok((ticket(&place), (place.base_offset, header.max_timestamp)))
+    }
+
+    fn sequence_step(
+        &self,
+        producer: Producer,
+        step: Step,
+        offset_count: u32,
+        frame: impl FnOnce(FrameHeader) -> crate::storage::Frame,
+    ) -> Result<(Ticket, ()), ApiError> {
+        let place = self.next_place(offset_count)?;
+        let state = match step {
+            // A transaction must always be able to end.
+            Step::End { .. } => self.producer_state(producer.id).unwrap_or_default(),
+            _ => self.producer_state(producer.id)?,
+        };
+        state.check(producer, step)?;
+        if state.is_done(producer, step) {
+            return Ok((self.barrier()?, ()));
+        }
+        self.note_in_flight(producer, state, step, &place);
+        Ok((ticket(&self.enqueue(frame(place))), ()))
+    }
+
+    fn sequence_command(&self, command: &Command) -> Result<Ticket, ApiError> {
+        let frame = entry::command_frame(self.next_place(0)?, command);
+        Ok(ticket(&self.enqueue(frame)))
+    }
+
+    fn enqueue(&self, frame: crate::storage::Frame) -> FrameHeader {
+        let header = frame.header;
+        self.log.append(frame);
+        header
+    }
+
+    fn next_place(&self, offset_count: u32) -> Result<FrameHeader, ApiError> {
+        let tip = self.log.accepted();
+        Ok(FrameHeader {
+            index: tip.index.next(),
+            term: self.leader_epoch()?,
+            base_offset: tip.end_offset,
+            offset_count,
+            append_time_ms: self.shared.now_ms().max(tip.append_time_ms),
+            max_timestamp: -1,
+            ..FrameHeader::default()
+        })
+    }
+
+    /// The place of the last write so far.
+    fn barrier(&self) -> Result<Ticket, ApiError> {
+        Ok(Ticket {
+            epoch: self.leader_epoch()?,
+            index: self.log.accepted().index,
+        })
+    }
+
+    fn producer_state(&self, id: i64) -> Result<ProducerState, ApiError> {
+        if let Some((state, _)) = self.sequencer.borrow().producers.get(&id) {
+            return Ok(state.clone());
+        }
+        if let Some(state) = self.state.borrow().producers.by_id.get(&id) {
+            return Ok(state.clone());
+        }
+        let (count, limit) = (&self.shared.producers, self.shared.max_producers);
+        if count.get() >= limit {
+            let message = format!(
+                "the shard of {} has reached its limit of {limit} producers",
+                self.name
+            );
+            return Err(ApiError::new(ErrorCode::PolicyViolation, message));
+        }
+        count.update(|count| count + 1);
+        Ok(ProducerState::default())
+    }
+
+    fn note_in_flight(
+        &self,
+        producer: Producer,
+        mut state: ProducerState,
+        step: Step,
+        place: &FrameHeader,
+    ) {
+        state.advance(producer, step, place.append_time_ms);
+        let in_flight = &mut self.sequencer.borrow_mut().producers;
+        in_flight.insert(producer.id, (state, place.index));
+    }
+
+    /// The reserve is for what frees space, and for the broker's own state.
+    fn check_room(&self, prepared: &Prepared) -> Result<(), ApiError> {
+        let size = prepared.batch.bytes.len();
+        let may_free = !prepared.markers.is_empty() && size <= RESERVE_BATCH_BYTES;
+        let (free, reserve) = (self.shared.store.free_bytes(), self.shared.min_free_bytes);
+        let needed = match () {
+            () if self.internal => 0,
+            () if may_free => reserve / 2,
+            () => reserve + size as u64,
+        };
+        if free < needed {
+            let message = format!(
+                "the disk of {} is nearly full: {free} bytes are free",
+                self.name
+            );
+            return Err(ApiError::new(ErrorCode::KafkaStorageError, message));
+        }
+        Ok(())
+    }
+
+    fn answer<T: 'static>(
+        self: &Rc<Self>,
+        sequenced: Result<(Ticket, T), ApiError>,
+    ) -> impl Future<Output = Result<T, ApiError>> + use<T> {
+        let partition = self.clone();
+        async move {
+            let (ticket, value) = sequenced?;
+            partition.applied(ticket).await.map(|()| value)
+        }
+    }
+
+    async fn applied(&self, ticket: Ticket) -> Result<(), ApiError> {
+        let outcome = || match self.done.get() >= ticket.index {
+            true => Some(Ok(())),
+            false => self.leader_epoch().err().map(Err),
+        };
+        let _ = ticket.epoch;
+        self.changed.until(outcome).await
+    }
+}
+
+fn ticket(place: &FrameHeader) -> Ticket {
+    Ticket {
+        epoch: place.term,
+        index: place.index,
+    }
+}

@@ -1,0 +1,134 @@
+//! The one file that says which segments make up a log, and what its entries have added up to.
+//!
+//! Since the list and the state change together, a replay never needs a frame that a sweep removed.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+
+use super::log::TermStart;
+use super::segment::Stretch;
+use super::{Log, Segment, StorageError, Summary, Tip, blob};
+use crate::model::LogIndex;
+
+pub const FILE_NAME: &str = "checkpoint";
+pub const MAGIC: blob::Magic = b"whit-ckp";
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Manifest {
+    pub segments: Vec<Summary>,
+    /// The index of the last segment, if more frames may follow those that its summary covers.
+    pub open_stretches: Option<Vec<Stretch>>,
+    /// The last entry that the summaries cover. Recovery scans on from there.
+    pub tip: Tip,
+    /// The last entry that the state covers. Nothing up to here can be a torn tail.
+    pub applied: LogIndex,
+    pub terms: Vec<TermStart>,
+    pub swept_through: LogIndex,
+    pub last_generation: u64,
+}
+
+/// The log's side of a checkpoint, taken at one moment.
+pub struct Draft {
+    pub manifest: Manifest,
+    /// Listed, and never to change again.
+    sealed: Vec<Rc<Segment>>,
+    /// Not listed any more.
+    retired: Vec<Rc<Segment>>,
+}
+
+impl Log {
+    /// Describes the log up to `applied`. Later entries are left to recovery's scan, since
+    /// a new leader may yet replace them.
+    pub fn draft(&self, applied: LogIndex) -> Draft {
+        let state = self.state.borrow();
+        let mut manifest = Manifest {
+            tip: state.durable,
+            applied,
+            swept_through: state.swept_through,
+            last_generation: state.last_generation,
+            ..Manifest::default()
+        };
+        let mut sealed = Vec::new();
+        for segment in &state.segments {
+            let summary = segment.summary();
+            let is_open = state
+                .open_segment()
+                .is_some_and(|open| Rc::ptr_eq(open, segment));
+            if summary.last_index <= applied && !is_open {
+                manifest.segments.push(summary);
+                sealed.push(segment.clone());
+                continue;
+            }
+            let stretches = segment.stretches.borrow().clone().unwrap_or_default();
+            let covered = match summary.last_index <= applied {
+                true => stretches.len(),
+                false => stretches.partition_point(|s| s.first_index <= applied.next()) - 1,
+            };
+            let (kept, rest) = stretches.split_at(covered);
+            let summary = rest
+                .first()
+                .map_or(summary, |next| summary.before(kept, next));
+            manifest.tip = Tip {
+                index: summary.last_index,
+                end_offset: summary.end_offset,
+                append_time_ms: summary.last_append_ms,
+            };
+            if !kept.is_empty() {
+                manifest.segments.push(summary);
+                manifest.open_stretches = Some(kept.to_vec());
+            }
+            break;
+        }
+        let terms = state
+            .terms
+            .iter()
+            .filter(|term| term.index <= manifest.tip.index);
+        manifest.terms = terms.copied().collect();
+        Draft {
+            manifest,
+            sealed,
+            retired: state.retired.clone(),
+        }
+    }
+
+    /// Whether files wait for a checkpoint to remove them.
+    pub fn has_retired(&self) -> bool {
+        !self.state.borrow().retired.is_empty()
+    }
+
+    /// Makes the draft and `state` durable as one, and removes the files that they do not need.
+    /// One runs at a time, in the order of their drafts.
+    pub async fn checkpoint(&self, draft: Draft, state: &[u8]) -> Result<(), StorageError> {
+        self.create_dir().await?;
+        let bytes = blob::encode(MAGIC, &(&draft.manifest, Raw(state)));
+        blob::replace(&self.store, &self.dir.join(FILE_NAME), &bytes).await?;
+        for segment in draft.retired {
+            segment.remove_files(&self.store).await?;
+            let retired = &mut self.state.borrow_mut().retired;
+            retired.retain(|other| !Rc::ptr_eq(other, &segment));
+        }
+        self.store.measure_free_space();
+        for segment in draft.sealed {
+            if let Err(error) = segment.save_index(&self.store).await {
+                tracing::warn!(%error, "cannot save an index; it stays in memory");
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Bytes that are stored as a `Vec<u8>` is, but copied in one go.
+struct Raw<'a>(&'a [u8]);
+
+impl Serialize for Raw<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.0)
+    }
+}
+
+/// The manifest and the state in a log's checkpoint.
+pub async fn read(store: &super::Store, dir: &Path) -> Result<(Manifest, Vec<u8>), StorageError> {
+    blob::read(store, MAGIC, &dir.join(FILE_NAME)).await
+}

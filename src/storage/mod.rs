@@ -1,0 +1,30 @@
+//! Logs of frames with opaque payloads: segments, the cache, checkpoints and recovery.
+//!
+//! All I/O goes through [`Disk`], so a simulation can stand in for the real one.
+//! `docs/format.md` describes the files.
+
+pub mod blob;
+mod cache;
+mod checkpoint;
+mod direct;
+mod disk;
+mod error;
+mod frame;
+mod log;
+mod read;
+mod recovery;
+mod rewrite;
+mod scan;
+mod segment;
+mod store;
+mod writer;
+
+pub use direct::DirectDisk;
+pub use disk::{Access, Aligned, BLOCK, Disk, File};
+pub use error::{Context, StorageError};
+pub use frame::{Frame, FrameHeader, Frames, StoredFrame};
+pub use log::{Log, Tip};
+pub use read::Seek;
+pub use rewrite::Rewrite;
+pub use segment::{Segment, Summary};
+pub use store::Store;

@@ -1,0 +1,90 @@
+//! Walks a segment's file without its index, for recovery, for rebuilding and for inspection.
+
+use std::ops::Range;
+use std::path::Path;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::{BLOCK, Context, File, FrameHeader, Frames, StorageError};
+
+const READ_BYTES: usize = 1 << 20;
+/// Most scans are of an empty or short tail, so they start small.
+const FIRST_READ_BYTES: usize = 32 << 10;
+
+pub struct Scanner<'a> {
+    file: Rc<dyn File>,
+    path: &'a Path,
+    salt: u32,
+    /// What has not been given out yet.
+    pub rest: Range<u64>,
+    read_bytes: usize,
+    /// The size of the allocation behind the frames last given.
+    pub last_read_bytes: usize,
+}
+
+impl<'a> Scanner<'a> {
+    pub fn new(file: Rc<dyn File>, path: &'a Path, salt: u32, rest: Range<u64>) -> Self {
+        Self {
+            file,
+            path,
+            salt,
+            rest,
+            read_bytes: FIRST_READ_BYTES,
+            last_read_bytes: 0,
+        }
+    }
+
+    /// The next sound frames, or `None` where there is no sound frame.
+    pub async fn next(&mut self) -> Result<Option<Frames>, StorageError> {
+        let mut bytes = self.read(self.read_bytes).await?;
+        let Some(first) = FrameHeader::decode(&bytes, self.salt) else {
+            return Ok(None);
+        };
+        if first.size_bytes() > bytes.len() {
+            bytes = self.read(first.size_bytes()).await?;
+        }
+        self.read_bytes = (bytes.len() * 4)
+            .min(READ_BYTES)
+            .max(first.size_bytes() + BLOCK);
+        self.last_read_bytes = bytes.len();
+        let frames = Frames::take_checked(&mut bytes, self.salt);
+        self.rest.start += frames.size_bytes() as u64;
+        Ok((!frames.is_empty()).then_some(frames))
+    }
+
+    /// Moves on by at least a byte to the next sound header, and gives it.
+    pub async fn skip_to_next_header(&mut self) -> Result<Option<FrameHeader>, StorageError> {
+        self.rest.start += 1;
+        loop {
+            let bytes = self.read(self.read_bytes).await?;
+            let places = (bytes.len() + 1).saturating_sub(FrameHeader::SIZE);
+            if places == 0 {
+                return Ok(None);
+            }
+            if let Some((at, header)) = find_header(&bytes, self.salt) {
+                self.rest.start += at as u64;
+                self.read_bytes = FIRST_READ_BYTES;
+                return Ok(Some(header));
+            }
+            self.rest.start += places as u64;
+            self.read_bytes = READ_BYTES;
+        }
+    }
+
+    async fn read(&self, at_most: usize) -> Result<Bytes, StorageError> {
+        let left = self.rest.end.saturating_sub(self.rest.start);
+        let length = left.min(at_most as u64) as usize;
+        let read = self.file.read(self.rest.start, length).await;
+        read.on("read", self.path)
+    }
+}
+
+fn find_header(bytes: &[u8], salt: u32) -> Option<(usize, FrameHeader)> {
+    // Nearly all of what follows a log's end is preallocated space, which is quick to rule out.
+    let is_zero = |part: &[u8]| part.iter().fold(0, |all, byte| all | byte) == 0;
+    let blocks = bytes.chunks(BLOCK);
+    let used = blocks.len() - blocks.rev().take_while(|block| is_zero(block)).count();
+    let end = bytes.len().min(used * BLOCK);
+    (0..end).find_map(|at| Some((at, FrameHeader::decode(&bytes[at..], salt)?)))
+}

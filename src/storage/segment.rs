@@ -1,0 +1,269 @@
+//! One file of a log, and the sparse index of its frames.
+
+use std::cell::{Cell, RefCell};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+
+use super::cache::Chunks;
+use super::scan::Scanner;
+use super::{Access, File, Frames, StorageError, Store, blob};
+use crate::model::{LogIndex, Offset};
+use crate::runtime::Turn;
+
+pub const MAGIC: blob::Magic = b"whit-seg";
+const INDEX_MAGIC: blob::Magic = b"whit-idx";
+/// The file starts with a blob that holds its salt, padded to this size.
+pub const FIRST_FRAME: u64 = 32;
+/// A new stretch starts with the first frame that is this far into the last.
+const STRETCH_BYTES: u64 = 128 << 10;
+
+/// Names a segment within its log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SegmentId {
+    pub first_index: LogIndex,
+    /// 0 for a segment that was appended to. Each rewrite takes a new number.
+    pub generation: u64,
+}
+
+impl SegmentId {
+    pub fn file_name(self) -> String {
+        format!("{:020}-{}.seg", self.first_index.0, self.generation)
+    }
+
+    /// Reads the name of a segment or of its index.
+    pub fn parse(name: &str) -> Option<Self> {
+        let stem = name.strip_suffix(".seg").or(name.strip_suffix(".idx"))?;
+        let (first_index, generation) = stem.split_once('-')?;
+        Some(Self {
+            first_index: LogIndex(first_index.parse().ok()?),
+            generation: generation.parse().ok()?,
+        })
+    }
+}
+
+/// What a checkpoint remembers of a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    pub id: SegmentId,
+    pub salt: u32,
+    /// Where the last frame ends.
+    pub size_bytes: u64,
+    pub last_index: LogIndex,
+    pub base_offset: Offset,
+    pub end_offset: Offset,
+    pub record_count: u64,
+    pub max_timestamp: i64,
+    pub first_append_ms: i64,
+    pub last_append_ms: i64,
+    /// Since when it has held a record that has ended. The layer above keeps this.
+    pub dirty_since_ms: Option<i64>,
+}
+
+/// An entry of the sparse index: some frames in a row, which are read together.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stretch {
+    pub position: u64,
+    pub first_index: LogIndex,
+    pub base_offset: Offset,
+    pub first_append_ms: i64,
+    pub max_timestamp: i64,
+    pub record_count: u64,
+}
+
+impl Summary {
+    pub(super) fn empty(id: SegmentId, salt: u32) -> Self {
+        Self {
+            id,
+            salt,
+            size_bytes: FIRST_FRAME,
+            last_index: id.first_index.previous(),
+            base_offset: Offset(0),
+            end_offset: Offset(0),
+            record_count: 0,
+            max_timestamp: -1,
+            first_append_ms: 0,
+            last_append_ms: 0,
+            dirty_since_ms: None,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.size_bytes == FIRST_FRAME
+    }
+
+    /// Accounts for frames that follow the last.
+    fn extend(&mut self, stretches: &mut Vec<Stretch>, frames: &Frames) {
+        for frame in frames.headers() {
+            if self.is_empty() {
+                self.base_offset = frame.base_offset;
+                self.first_append_ms = frame.append_time_ms;
+            }
+            let record_count = u64::from(frame.record_count);
+            match stretches.last_mut() {
+                Some(last) if self.size_bytes < last.position.saturating_add(STRETCH_BYTES) => {
+                    last.max_timestamp = last.max_timestamp.max(frame.max_timestamp);
+                    last.record_count += record_count;
+                }
+                _ => stretches.push(Stretch {
+                    position: self.size_bytes,
+                    first_index: frame.index,
+                    base_offset: frame.base_offset,
+                    first_append_ms: frame.append_time_ms,
+                    max_timestamp: frame.max_timestamp,
+                    record_count,
+                }),
+            }
+            self.size_bytes += frame.size_bytes() as u64;
+            self.last_index = frame.index;
+            self.end_offset = frame.end_offset();
+            self.record_count += record_count;
+            self.max_timestamp = self.max_timestamp.max(frame.max_timestamp);
+            self.last_append_ms = frame.append_time_ms;
+        }
+    }
+
+    /// The summary of the segment as it was before `next`, with `kept` as its index.
+    pub(super) fn before(self, kept: &[Stretch], next: &Stretch) -> Self {
+        Self {
+            size_bytes: next.position,
+            last_index: next.first_index.previous(),
+            end_offset: next.base_offset,
+            record_count: kept.iter().map(|stretch| stretch.record_count).sum(),
+            max_timestamp: kept.iter().map(|s| s.max_timestamp).max().unwrap_or(-1),
+            last_append_ms: next.first_append_ms,
+            ..self
+        }
+    }
+}
+
+/// Lives on its log's shard. Reads may go on while it is appended to, and after it is retired.
+pub struct Segment {
+    pub(super) path: PathBuf,
+    pub(super) summary: Cell<Summary>,
+    /// In memory until they are saved, and then only while in use.
+    pub(super) stretches: RefCell<Option<Rc<Vec<Stretch>>>>,
+    pub(super) index_saved: Cell<bool>,
+    pub(super) file: RefCell<Option<Rc<dyn File>>>,
+    pub(super) chunks: RefCell<Chunks>,
+    /// Readers take turns at the disk, so that none reads what another is just bringing in.
+    pub(super) loading: Turn,
+    /// Set once it has left its log. Its file may then go at any time.
+    pub(super) retired: Cell<bool>,
+}
+
+impl Segment {
+    /// A segment whose index is given, or else is in its file.
+    pub(super) fn new(dir: &Path, summary: Summary, stretches: Option<Vec<Stretch>>) -> Rc<Self> {
+        Rc::new(Self {
+            path: dir.join(summary.id.file_name()),
+            summary: Cell::new(summary),
+            index_saved: Cell::new(stretches.is_none()),
+            stretches: RefCell::new(stretches.map(Rc::new)),
+            file: RefCell::default(),
+            chunks: RefCell::default(),
+            loading: Turn::default(),
+            retired: Cell::new(false),
+        })
+    }
+
+    pub fn summary(&self) -> Summary {
+        self.summary.get()
+    }
+
+    pub fn set_dirty_since(&self, dirty_since_ms: Option<i64>) {
+        self.summary.update(|summary| Summary {
+            dirty_since_ms,
+            ..summary
+        });
+    }
+
+    /// Accounts for frames that are now durable at its end.
+    pub(super) fn extend(&self, frames: &Frames) {
+        let mut summary = self.summary.get();
+        let mut stretches = self.stretches.borrow_mut();
+        summary.extend(Rc::make_mut(stretches.get_or_insert_default()), frames);
+        self.summary.set(summary);
+    }
+
+    pub(super) async fn file(&self, store: &Store) -> Result<Rc<dyn File>, StorageError> {
+        if let Some(file) = &*self.file.borrow() {
+            return Ok(file.clone());
+        }
+        let opened = store.open(&self.path, Access::Read).await;
+        let file = opened.map_err(StorageError::missing_is_damage)?;
+        self.file.replace(Some(file.clone()));
+        Ok(file)
+    }
+
+    /// Lets go of the file and of a saved index, until they are next needed.
+    pub(super) fn release(&self) {
+        self.file.take();
+        if self.index_saved.get() {
+            self.stretches.take();
+        }
+    }
+
+    /// Its index. One that is missing or damaged is made again from the frames.
+    pub(super) async fn stretches(&self, store: &Store) -> Result<Rc<Vec<Stretch>>, StorageError> {
+        if let Some(stretches) = &*self.stretches.borrow() {
+            return Ok(stretches.clone());
+        }
+        let summary = self.summary();
+        let saved = blob::read::<(u32, Vec<Stretch>)>(store, INDEX_MAGIC, &self.index_path()).await;
+        let stretches = match saved {
+            Ok((salt, stretches)) if salt == summary.salt => stretches,
+            _ => {
+                let stretches = self.rebuild_index(store).await?;
+                tracing::warn!(path = ?self.index_path(), "rebuilt a missing or damaged index");
+                self.index_saved.set(false);
+                stretches
+            }
+        };
+        let stretches = Rc::new(stretches);
+        self.stretches.replace(Some(stretches.clone()));
+        Ok(stretches)
+    }
+
+    /// Damage ends the scan. What follows it then counts to the last stretch, where reads find it.
+    async fn rebuild_index(&self, store: &Store) -> Result<Vec<Stretch>, StorageError> {
+        let Summary { id, salt, .. } = self.summary();
+        let range = FIRST_FRAME..self.summary().size_bytes;
+        let mut scanner = Scanner::new(self.file(store).await?, &self.path, salt, range);
+        let (mut summary, mut stretches) = (Summary::empty(id, salt), Vec::new());
+        while let Some(frames) = scanner.next().await? {
+            summary.extend(&mut stretches, &frames);
+        }
+        if summary.size_bytes < self.summary().size_bytes {
+            let Some(last) = stretches.last_mut() else {
+                let cause = "its first frame is unreadable";
+                return Err(StorageError::damaged(&self.path, FIRST_FRAME, cause));
+            };
+            last.max_timestamp = self.summary().max_timestamp;
+        }
+        Ok(stretches)
+    }
+
+    /// For a segment that will not change again.
+    pub(super) async fn save_index(&self, store: &Store) -> Result<(), StorageError> {
+        let stretches = self.stretches.borrow().clone();
+        if let Some(stretches) = stretches.filter(|_| !self.index_saved.get()) {
+            let bytes = blob::encode(INDEX_MAGIC, &(self.summary().salt, &*stretches));
+            blob::write(store, &self.index_path(), &bytes).await?;
+            self.index_saved.set(true);
+            self.release();
+        }
+        Ok(())
+    }
+
+    pub(super) async fn remove_files(&self, store: &Store) -> Result<(), StorageError> {
+        self.file.take();
+        store.remove(&self.index_path()).await?;
+        store.remove(&self.path).await
+    }
+
+    fn index_path(&self) -> PathBuf {
+        self.path.with_extension("idx")
+    }
+}
