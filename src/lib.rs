@@ -3,10 +3,14 @@
 //! The product is the `whittle` binary, and [`run`] is all of the library's public surface.
 //! A module imports only from those listed after it in `docs/architecture.md`.
 
+mod admin;
+mod broker;
 mod cli;
 mod client;
+mod cluster;
 mod coordinator;
 mod groups;
+mod kafka;
 mod lifetime;
 mod model;
 mod partition;

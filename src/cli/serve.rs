@@ -28,6 +28,6 @@ impl Serve {
         if self.dry_run {
             return Ok(writeln!(io::stdout(), "{config:#?}")?);
         }
-        anyhow::bail!("this build has no broker")
+        crate::broker::run(config)
     }
 }

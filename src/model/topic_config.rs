@@ -21,6 +21,10 @@ pub enum ConfigSource {
 }
 
 impl TopicConfig {
+    pub const fn new() -> Self {
+        Self(BTreeMap::new())
+    }
+
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }

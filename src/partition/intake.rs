@@ -33,6 +33,10 @@ impl Prepared {
         &self.batch.header
     }
 
+    pub fn size_bytes(&self) -> usize {
+        self.batch.bytes.len()
+    }
+
     pub fn markers(&self) -> &[Marker] {
         &self.markers
     }

@@ -91,6 +91,10 @@ impl Budget {
 }
 
 impl Reservation {
+    pub fn budget(&self) -> &Rc<Budget> {
+        &self.budget
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }

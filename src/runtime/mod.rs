@@ -2,6 +2,7 @@
 
 mod budget;
 mod deadlines;
+mod file_system;
 mod launch;
 mod mesh;
 mod metrics;
@@ -10,9 +11,11 @@ mod process;
 mod scheduler;
 mod shard;
 mod signal;
+mod throttle;
 mod turn;
 
 pub use budget::{Budget, Reservation};
+pub use file_system::FileSystem;
 #[cfg(test)]
 pub use launch::on_shards;
 pub use launch::{LaunchError, allowed_cores, run_shards};
@@ -23,4 +26,5 @@ pub use process::{hold_stop_signals, raise_open_file_limit, stop_requested};
 pub use scheduler::{Pacer, Scheduler};
 pub use shard::Shard;
 pub use signal::Signal;
+pub use throttle::Throttle;
 pub use turn::Turn;

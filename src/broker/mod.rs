@@ -1,0 +1,197 @@
+//! Assembles the shards, starts them, and stops them.
+
+mod data_dir;
+
+mod memory;
+
+use std::net::{SocketAddr, TcpListener};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_lite::FutureExt as _;
+use futures_util::future::join_all;
+
+use self::data_dir::{DataDir, partitions_in};
+use self::memory::Shares;
+use crate::admin::Admin;
+use crate::cluster::Cluster;
+use crate::kafka::{self, Front};
+use crate::model::{BrokerConfig, Limits};
+use crate::partition::{Partitions, Resources};
+use crate::runtime::{self, Acceptor, Report, Shard};
+use crate::storage::DirectDisk;
+
+/// Lets the last acknowledgements reach their sockets.
+const FAREWELL: Duration = Duration::from_millis(20);
+
+/// What every shard is built from.
+#[derive(Clone)]
+struct Blueprint {
+    config: Arc<BrokerConfig>,
+    cluster_id: String,
+    shares: Shares,
+}
+
+struct Sockets {
+    /// In the order of the config's listeners.
+    kafka: Vec<TcpListener>,
+    admin: Option<TcpListener>,
+}
+
+/// Serves until SIGTERM or SIGINT. An error is one line that says what to do, and the caller must
+/// then end the process. No thread may have been started before.
+pub fn run(mut config: BrokerConfig) -> Result<()> {
+    runtime::hold_stop_signals().context("cannot block signals")?;
+    let cores = config.cpus.clone().unwrap_or_else(runtime::allowed_cores);
+    let shards = config.shards.unwrap_or(cores.len());
+    ensure!(
+        shards > 0 && !cores.is_empty(),
+        "there is no core to run on; check --cpus and --shards"
+    );
+    let asked = config.limits.clone();
+    let shares = Shares::split(config.memory_bytes, shards, &mut config.limits)?;
+    let open_files = runtime::raise_open_file_limit().context("cannot read the file limit")?;
+    // The other half is for segments, so that clients cannot keep the logs from being written.
+    config.limits.max_connections = config.limits.max_connections.min(open_files as usize / 2);
+    note_lowered_limits(&asked, &config.limits);
+
+    let data_dir = DataDir::open(&config.data_dir, config.node_id)?;
+    config.data_dir.clone_from(&data_dir.path);
+    let sockets = Sockets::bind(&mut config)?;
+    let blueprint = Blueprint {
+        config: Arc::new(config),
+        cluster_id: data_dir.cluster_id.clone(),
+        shares,
+    };
+    // The lock must outlast every shard, and after a failure some run until the process ends.
+    std::mem::forget(data_dir);
+    runtime::run_shards(&cores, shards, async |shard| {
+        serve(shard, blueprint, sockets).await
+    })?
+}
+
+fn note_lowered_limits(asked: &Limits, limits: &Limits) {
+    let sizes = |limits: &Limits| (limits.max_request_bytes, limits.max_inflated_bytes);
+    if sizes(limits) != sizes(asked) {
+        let (max_request_bytes, max_inflated_bytes) = sizes(limits);
+        tracing::info!(
+            max_request_bytes,
+            max_inflated_bytes,
+            "a request and a batch are limited to a fifth of --memory"
+        );
+    }
+    if limits.max_connections < asked.max_connections {
+        tracing::warn!(
+            max_connections = limits.max_connections,
+            "connections are limited to half of the open files allowed; raise `ulimit -n`"
+        );
+    }
+}
+
+impl Sockets {
+    /// Writes the ports that the kernel chose into the config.
+    fn bind(config: &mut BrokerConfig) -> Result<Self> {
+        let bind = |address: &mut SocketAddr, flag: &str| {
+            let listener = runtime::bind(*address).map_err(|error| {
+                anyhow!(
+                    "cannot listen on {address}: {error}; \
+                     stop what holds the port, or give {flag} another address"
+                )
+            })?;
+            *address = listener.local_addr()?;
+            anyhow::Ok(listener)
+        };
+        let kafka = config.listeners.iter_mut();
+        let admin = config.admin_listen.as_mut();
+        Ok(Self {
+            kafka: kafka
+                .map(|l| bind(&mut l.bind, "--listen"))
+                .collect::<Result<_>>()?,
+            admin: admin.map(|at| bind(at, "--admin-listen")).transpose()?,
+        })
+    }
+}
+
+/// Runs on shard 0.
+async fn serve(shard: Rc<Shard>, blueprint: Blueprint, sockets: Sockets) -> Result<()> {
+    let (config, admin) = (blueprint.config.clone(), Admin::new(shard.clone()));
+    if let Some(listener) = sockets.admin {
+        shard.spawn(admin.clone().serve(Acceptor::new(listener)?));
+    }
+    shard
+        .call_all(async move |shard| assemble(&shard, blueprint))
+        .await;
+    let work = async {
+        shard.service::<Cluster>().load().await?;
+        let mut accepting = Vec::new();
+        for (index, listener) in sockets.kafka.into_iter().enumerate() {
+            accepting.push(kafka::accept(
+                shard.service(),
+                Acceptor::new(listener)?,
+                index,
+            ));
+        }
+        admin.set_ready(true);
+        note_ready(&shard, &config);
+        join_all(accepting).await;
+        anyhow::Ok(())
+    };
+    let stop = async {
+        runtime::stop_requested()
+            .await
+            .context("cannot wait for signals")
+    };
+    work.or(stop).await?;
+
+    tracing::info!("stopping");
+    admin.set_ready(false);
+    shard.call_all(async |front: Rc<Front>| front.stop()).await;
+    let close = async |partitions: Rc<Partitions>| partitions.close().await;
+    shard.call_all(close).await;
+    shard.scheduler().sleep(FAREWELL).await;
+    tracing::info!("stopped");
+    Ok(())
+}
+
+/// Gives a shard its services.
+fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
+    let Blueprint {
+        config,
+        cluster_id,
+        shares,
+    } = blueprint;
+    let partitions = Partitions::start(Resources {
+        scheduler: shard.scheduler().clone(),
+        disk: Rc::new(DirectDisk),
+        root: partitions_in(&config.data_dir),
+        cache_bytes: shares.cache_bytes,
+        key_bytes: shares.key_bytes,
+        min_free_bytes: config.limits.min_free_bytes,
+        max_producers: config.limits.max_producers.div_ceil(shard.count()),
+    });
+    let (label, reported) = (shard.id().to_string(), partitions.clone());
+    shard.report_with(move || {
+        let mut report = Report::default();
+        reported.report(&label, &mut report);
+        std::future::ready(report)
+    });
+    shard.provide(partitions);
+    shard.provide(Cluster::new(shard.clone(), config.clone(), cluster_id));
+    shard.provide(Front::new(shard.clone(), config, shares.network));
+}
+
+fn note_ready(shard: &Shard, config: &BrokerConfig) {
+    let listeners = config.listeners.iter().map(|l| l.bind.to_string());
+    tracing::info!(
+        listen = %Vec::from_iter(listeners).join(","),
+        admin = config.admin_listen.map(tracing::field::display),
+        data_dir = ?config.data_dir,
+        shards = shard.count(),
+        memory_mib = config.memory_bytes >> 20,
+        topics = shard.service::<Cluster>().metadata().topics().count(),
+        "whittle {} is ready",
+        env!("CARGO_PKG_VERSION")
+    );
+}

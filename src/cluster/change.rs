@@ -1,0 +1,87 @@
+//! The records of the metadata log. This is a stored format.
+//!
+//! The log is compacted: a key is `KIND/NAME`, its value is JSON that holds the whole state of that
+//! thing, and a tombstone removes it.
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{NodeId, TopicConfig, TopicId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    /// Creates the topic, or replaces what is known of it.
+    Topic(TopicRecord),
+    DeleteTopic(String),
+    /// Every producer id below this one has been given to some shard.
+    NextProducerId(i64),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TopicRecord {
+    pub id: TopicId,
+    pub name: String,
+    pub partitions: Vec<Placement>,
+    pub config: TopicConfig,
+}
+
+/// Where a partition lives.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    /// Its shard is this modulo the number of shards, which may differ at each start.
+    pub slot: u64,
+    pub replicas: Vec<NodeId>,
+}
+
+impl Change {
+    pub(super) fn encode(&self) -> (Bytes, Option<Bytes>) {
+        let (key, value) = match self {
+            Self::Topic(topic) => (format!("topic/{}", topic.name), Some(json(topic))),
+            Self::DeleteTopic(name) => (format!("topic/{name}"), None),
+            Self::NextProducerId(id) => ("producer-id/next".into(), Some(json(id))),
+        };
+        (key.into(), value)
+    }
+
+    pub(super) fn decode(key: &[u8], value: Option<&[u8]>) -> anyhow::Result<Self> {
+        let key = str::from_utf8(key).context("a key is not text")?;
+        Ok(match (key.split_once('/'), value) {
+            (Some(("topic", _)), Some(value)) => Self::Topic(serde_json::from_slice(value)?),
+            (Some(("topic", name)), None) => Self::DeleteTopic(name.to_owned()),
+            (Some(("producer-id", "next")), Some(value)) => {
+                Self::NextProducerId(serde_json::from_slice(value)?)
+            }
+            _ => bail!("the key {key:?} is unknown; a newer version of whittle wrote it"),
+        })
+    }
+}
+
+fn json(value: &impl Serialize) -> Bytes {
+    let text = serde_json::to_vec(value);
+    text.expect("metadata has only strings as map keys").into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stored_records_read_and_write_as_they_always_did() {
+        let topic = r#"{"id":"00000000-0000-0000-0000-000000000007","name":"a","partitions":[{"slot":3,"replicas":[1]}],"config":{"retention.ms":"-1"}}"#;
+        for (key, value) in [
+            ("topic/a", Some(topic)),
+            ("topic/a", None),
+            ("producer-id/next", Some("2000")),
+        ] {
+            let change = Change::decode(key.as_bytes(), value.map(str::as_bytes)).unwrap();
+            assert_eq!(change.encode(), (key.into(), value.map(Bytes::from)));
+        }
+    }
+
+    #[test]
+    fn a_record_from_a_newer_version_is_not_skipped() {
+        let error = Change::decode(b"quota/a", Some(b"1")).unwrap_err();
+        assert!(error.to_string().contains("a newer version"));
+    }
+}

@@ -1,0 +1,150 @@
+//! A snapshot of the metadata log. Shards share it, and nobody changes it once it is published.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::{Change, Placement, TopicRecord};
+use crate::model::{
+    ApiError, ErrorCode, Excerpt, LogConfig, Offset, PartitionKey, PartitionName, TopicConfig,
+    TopicId, is_internal_topic, validate_topic_name,
+};
+
+#[derive(Clone, Debug, Default)]
+pub struct Metadata {
+    /// The offset in the metadata log that this snapshot has read up to.
+    pub version: Offset,
+    pub next_producer_id: i64,
+    topics: BTreeMap<Arc<str>, Arc<Topic>>,
+    by_id: HashMap<TopicId, Arc<Topic>>,
+}
+
+#[derive(Debug)]
+pub struct Topic {
+    pub id: TopicId,
+    pub name: Arc<str>,
+    pub partitions: Vec<Placement>,
+    /// What was set on the topic.
+    pub config: TopicConfig,
+    /// What is in force, with the broker's defaults.
+    pub log_config: Arc<LogConfig>,
+}
+
+impl Metadata {
+    /// In order of name.
+    pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        self.topics.values()
+    }
+
+    pub fn topic(&self, name: &str) -> Result<&Arc<Topic>, ApiError> {
+        self.topics.get(name).ok_or_else(|| unknown_topic(name))
+    }
+
+    pub fn topic_by_id(&self, id: TopicId) -> Result<&Arc<Topic>, ApiError> {
+        let unknown = || ApiError::new(ErrorCode::UnknownTopicId, "No topic has this id");
+        self.by_id.get(&id).ok_or_else(unknown)
+    }
+
+    pub(super) fn apply(&mut self, change: Change, defaults: &TopicConfig) -> Result<(), ApiError> {
+        match change {
+            Change::Topic(record) => {
+                let topic = Arc::new(Topic::new(record, defaults)?);
+                self.remove(&topic.name);
+                self.by_id.insert(topic.id, topic.clone());
+                self.topics.insert(topic.name.clone(), topic);
+            }
+            Change::DeleteTopic(name) => self.remove(&name),
+            Change::NextProducerId(id) => self.next_producer_id = id,
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, name: &str) {
+        if let Some(topic) = self.topics.remove(name) {
+            self.by_id.remove(&topic.id);
+        }
+    }
+}
+
+pub fn unknown_topic(name: &str) -> ApiError {
+    let message = format!("Topic {} does not exist", Excerpt(name));
+    ApiError::new(ErrorCode::UnknownTopicOrPartition, message)
+}
+
+impl TopicRecord {
+    /// The broker's defaults for this topic. None apply to its own logs, whose records they could end.
+    pub fn defaults<'a>(name: &str, defaults: &'a TopicConfig) -> &'a TopicConfig {
+        static NONE: TopicConfig = TopicConfig::new();
+        if is_internal_topic(name) {
+            &NONE
+        } else {
+            defaults
+        }
+    }
+
+    pub(super) fn resolve(&self, defaults: &TopicConfig) -> Result<LogConfig, ApiError> {
+        self.config.resolve(Self::defaults(&self.name, defaults))
+    }
+}
+
+impl Topic {
+    fn new(record: TopicRecord, defaults: &TopicConfig) -> Result<Self, ApiError> {
+        validate_topic_name(&record.name)?;
+        let log_config = record.resolve(defaults).map_err(|error| {
+            let name = &record.name;
+            let message = format!("topic {name} conflicts with the topic defaults: {error}");
+            ApiError::new(error.code, message)
+        })?;
+        Ok(Self {
+            id: record.id,
+            name: record.name.into(),
+            partitions: record.partitions,
+            config: record.config,
+            log_config: Arc::new(log_config),
+        })
+    }
+
+    pub fn is_internal(&self) -> bool {
+        is_internal_topic(&self.name)
+    }
+
+    pub fn indexes(&self) -> std::ops::Range<i32> {
+        0..self.partitions.len() as i32
+    }
+
+    pub fn placement(&self, index: i32) -> Result<&Placement, ApiError> {
+        let placement = usize::try_from(index).ok();
+        let placement = placement.and_then(|index| self.partitions.get(index));
+        placement.ok_or_else(|| {
+            let message = format!("Topic {} has no partition {index}", self.name);
+            ApiError::new(ErrorCode::UnknownTopicOrPartition, message)
+        })
+    }
+
+    pub fn key(&self, index: i32) -> PartitionKey {
+        let topic = self.id;
+        PartitionKey { topic, index }
+    }
+
+    pub fn partition_name(&self, index: i32) -> PartitionName {
+        let topic = self.name.clone();
+        PartitionName { topic, index }
+    }
+
+    /// The partition of an internal topic that holds a group or a transactional id.
+    /// It is the one that Kafka would pick.
+    pub fn index_for(&self, key: &str) -> i32 {
+        let step = |hash: i32, unit| hash.wrapping_mul(31).wrapping_add(i32::from(unit));
+        let hash = key.encode_utf16().fold(0, step);
+        hash.checked_abs().unwrap_or(0) % self.indexes().end.max(1)
+    }
+
+    /// The topic as it is stored, to be changed and stored again.
+    pub fn record(&self) -> TopicRecord {
+        TopicRecord {
+            id: self.id,
+            name: self.name.to_string(),
+            partitions: self.partitions.clone(),
+            config: self.config.clone(),
+        }
+    }
+}

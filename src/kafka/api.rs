@@ -1,0 +1,145 @@
+//! The table of APIs. What it lists is advertised, and nothing else is served.
+
+use std::ops::RangeInclusive;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, ApiVersionsResponse};
+use kafka_protocol::protocol::{Decodable, Encodable};
+
+use super::decode::Head;
+use super::reply::Reply;
+use super::transport::Close;
+use super::{
+    Context, alter_configs, cluster_info, describe_configs, fetch, log_dirs, log_offsets,
+    producer_id, topics,
+};
+use crate::model::{ApiError, ErrorCode, Limits};
+
+/// The limit on every request but Produce, unless that on Produce is lower.
+const MAX_OTHER_REQUEST_BYTES: usize = 16 << 20;
+
+pub struct Api {
+    pub key: ApiKey,
+    pub versions: RangeInclusive<i16>,
+    pub handler: Handler,
+}
+
+type Handle = fn(&Context, Bytes) -> LocalBoxFuture<'_, Result<Reply, Close>>;
+
+pub enum Handler {
+    /// Overlaps with the Produce requests around it.
+    Produce,
+    /// Runs to its end, even if the client hangs up.
+    Prompt(Handle),
+    /// May wait for long, and is dropped if the client hangs up.
+    Patient(Handle),
+}
+
+/// A row whose handler is an `async fn(&Context, Request) -> Response`, or with `raw` a [`Handle`].
+macro_rules! api {
+    ($key:ident, $versions:expr, $kind:ident, raw $handle:expr) => {
+        Api {
+            key: ApiKey::$key,
+            versions: $versions,
+            handler: Handler::$kind(|context, body| Box::pin($handle(context, body))),
+        }
+    };
+    ($key:ident, $versions:expr, $kind:ident, $handler:expr) => {
+        api!(
+            $key,
+            $versions,
+            $kind,
+            raw | context,
+            body | respond(context, body, $handler)
+        )
+    };
+}
+
+#[rustfmt::skip]
+pub static APIS: &[Api] = &[
+    // Versions 0 to 2 are refused, but librdkafka compresses only if they are advertised.
+    Api { key: ApiKey::Produce, versions: 0..=11, handler: Handler::Produce },
+    api!(Fetch, 4..=18, Patient, raw fetch::fetch),
+    api!(ListOffsets, 1..=10, Prompt, log_offsets::list_offsets),
+    api!(Metadata, 0..=13, Prompt, cluster_info::metadata),
+    api!(FindCoordinator, 0..=6, Prompt, cluster_info::find_coordinator),
+    api!(ApiVersions, 0..=4, Prompt, raw api_versions),
+    api!(CreateTopics, 2..=7, Prompt, topics::create_topics),
+    api!(DeleteTopics, 1..=6, Prompt, topics::delete_topics),
+    api!(DeleteRecords, 0..=2, Prompt, log_offsets::delete_records),
+    api!(InitProducerId, 0..=5, Prompt, producer_id::init_producer_id),
+    api!(OffsetForLeaderEpoch, 2..=4, Prompt, log_offsets::offset_for_leader_epoch),
+    api!(DescribeConfigs, 1..=4, Prompt, describe_configs::describe_configs),
+    api!(AlterConfigs, 0..=2, Prompt, alter_configs::alter_configs),
+    api!(DescribeLogDirs, 1..=4, Prompt, log_dirs::describe_log_dirs),
+    api!(CreatePartitions, 0..=3, Prompt, topics::create_partitions),
+    api!(IncrementalAlterConfigs, 0..=1, Prompt, alter_configs::incremental_alter_configs),
+    api!(DescribeCluster, 0..=2, Prompt, cluster_info::describe_cluster),
+];
+
+/// The API of a request, before its body is read.
+pub fn find(head: &Head, limits: &Limits) -> Result<&'static Api, Close> {
+    let Head { size, version, .. } = *head;
+    let Some(api) = APIS.iter().find(|api| api.key as i16 == head.api) else {
+        let name = ApiKey::try_from(head.api).map_or(head.api.to_string(), |k| format!("{k:?}"));
+        return Err(Close::Malformed(format!("the API {name} is not supported")));
+    };
+    let key = api.key;
+    let is_answered = key == ApiKey::ApiVersions && version >= 0;
+    if !api.versions.contains(&version) && !is_answered {
+        let versions = &api.versions;
+        let cause = format!("{key:?} v{version} is not supported, only {versions:?}");
+        return Err(Close::Malformed(cause));
+    }
+    let limit = MAX_OTHER_REQUEST_BYTES.min(limits.max_request_bytes);
+    if key != ApiKey::Produce && size > limit {
+        let cause = format!("a {key:?} request of {size} bytes is over the limit of {limit}");
+        return Err(Close::Refused(cause));
+    }
+    Ok(api)
+}
+
+async fn respond<Request: Decodable, Response: Encodable>(
+    context: &Context,
+    body: Bytes,
+    handler: impl AsyncFnOnce(&Context, Request) -> Response,
+) -> Result<Reply, Close> {
+    // A response's size is known only once it is built, so none is begun while the budget is spent.
+    drop(context.front.memory.answers.reserve(1).await);
+    let request = context.decode(body, context.version).await?;
+    context.reply(&handler(context, request).await)
+}
+
+async fn api_versions(context: &Context, body: Bytes) -> Result<Reply, Close> {
+    let rows = APIS.iter().map(|api| {
+        ApiVersion::default()
+            .with_api_key(api.key as i16)
+            .with_min_version(*api.versions.start())
+            .with_max_version(*api.versions.end())
+    });
+    let response = ApiVersionsResponse::default().with_api_keys(rows.collect());
+    let refusal = |code, message| context.refuse(&ApiError::new(code, message));
+    if context.version > ApiKey::ApiVersions.valid_versions().max {
+        // Version 0 is the one that a client can read whichever it sent.
+        let code = refusal(ErrorCode::UnsupportedVersion, "The version is too new");
+        return context.reply_as(&response.with_error_code(code), 0);
+    }
+    let request: ApiVersionsRequest = context.decode(body, context.version).await?;
+    let software = [
+        request.client_software_name,
+        request.client_software_version,
+    ];
+    if context.version >= 3 && !software.iter().all(|text| is_software_name(text)) {
+        let code = refusal(ErrorCode::InvalidRequest, "The software's name is invalid");
+        return context.reply(&ApiVersionsResponse::default().with_error_code(code));
+    }
+    context.reply(&response)
+}
+
+fn is_software_name(name: &str) -> bool {
+    let is_inner = |c: char| c.is_ascii_alphanumeric() || c == '.' || c == '-';
+    let is_outer = |c: char| c.is_ascii_alphanumeric();
+    name.starts_with(is_outer) && name.ends_with(is_outer) && name.chars().all(is_inner)
+}

@@ -1,0 +1,296 @@
+//! Metadata, DescribeCluster and FindCoordinator: which broker has what.
+
+use std::collections::HashSet;
+
+use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
+use kafka_protocol::messages::find_coordinator_response::Coordinator;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{
+    BrokerId, DescribeClusterRequest, DescribeClusterResponse, FindCoordinatorRequest,
+    FindCoordinatorResponse, MetadataRequest, MetadataResponse, TopicName,
+};
+use kafka_protocol::protocol::StrBytes;
+
+use super::topics::authorize_creation;
+use super::{Context, text};
+use crate::cluster::{Layout, Metadata, Topic};
+use crate::model::{
+    ApiError, Endpoint, ErrorCode, NodeId, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, TopicConfig, TopicId,
+    is_internal_topic, validate_topic_name,
+};
+use crate::security::Operation::{self, *};
+use crate::security::Resource;
+
+const TOPIC_OPERATIONS: &[Operation] = &[
+    Read,
+    Write,
+    Create,
+    Delete,
+    Alter,
+    Describe,
+    DescribeConfigs,
+    AlterConfigs,
+];
+const CLUSTER_OPERATIONS: &[Operation] = &[
+    Create,
+    Alter,
+    Describe,
+    ClusterAction,
+    DescribeConfigs,
+    AlterConfigs,
+    IdempotentWrite,
+];
+/// Stands for authorized operations that were not asked for.
+const OMITTED: i32 = i32::MIN;
+
+pub async fn metadata(context: &Context, request: MetadataRequest) -> MetadataResponse {
+    let cluster = context.cluster();
+    // Version 0 has no null, so there an empty list means all topics.
+    let mut asked = request
+        .topics
+        .filter(|t| context.version > 0 || !t.is_empty());
+    let mut seen = HashSet::new();
+    if let Some(asked) = &mut asked {
+        asked.retain(|topic| seen.insert((topic.name.clone(), topic.topic_id)));
+    }
+    let creates = request.allow_auto_topic_creation && context.front.config.auto_create_topics;
+    let refusals = match &asked {
+        Some(asked) if creates => create_missing(context, asked).await,
+        _ => Vec::new(),
+    };
+
+    let metadata = cluster.metadata();
+    let describe = |topic: &Topic| {
+        let mut response = describe_topic(context, topic);
+        if request.include_topic_authorized_operations {
+            let resource = Resource::Topic(&topic.name);
+            response.topic_authorized_operations =
+                context.authorized_operations(TOPIC_OPERATIONS, resource);
+        }
+        response
+    };
+    let mut refusals = refusals.into_iter();
+    let answer = |asked: MetadataRequestTopic| {
+        let refusal = refusals.next().flatten();
+        match refusal.map_or_else(|| find(context, &metadata, &asked), Err) {
+            Ok(topic) => describe(topic),
+            Err(error) => MetadataResponseTopic::default()
+                .with_error_code(context.refuse(&error))
+                .with_topic_id(asked.topic_id)
+                .with_name(
+                    asked
+                        .name
+                        .or((context.version < 12).then(TopicName::default)),
+                ),
+        }
+    };
+    let topics = match asked {
+        Some(asked) => asked.into_iter().map(answer).collect(),
+        None => {
+            let all = metadata.topics();
+            let visible = all.filter(|topic| context.may(Describe, Resource::Topic(&topic.name)));
+            visible.map(|topic| describe(topic)).collect()
+        }
+    };
+    let brokers = context.brokers().into_iter().map(|(node, endpoint)| {
+        MetadataResponseBroker::default()
+            .with_node_id(BrokerId(node.0))
+            .with_host(endpoint.host.into())
+            .with_port(endpoint.port.into())
+    });
+    let operations = cluster_operations(context, request.include_cluster_authorized_operations);
+    MetadataResponse::default()
+        .with_brokers(brokers.collect())
+        .with_cluster_id(Some(text(cluster.id())))
+        .with_controller_id(BrokerId(cluster.controller().0))
+        .with_topics(topics)
+        .with_cluster_authorized_operations(operations)
+}
+
+/// The name that a topic is asked for by. An id, if there is one, takes its place.
+fn name_of(asked: &MetadataRequestTopic) -> Option<&str> {
+    let name = asked.name.as_ref().map(|name| name.as_str());
+    name.filter(|_| asked.topic_id.is_nil())
+}
+
+fn find<'a>(
+    context: &Context,
+    metadata: &'a Metadata,
+    asked: &MetadataRequestTopic,
+) -> Result<&'a Topic, ApiError> {
+    let Some(name) = name_of(asked) else {
+        let topic = metadata.topic_by_id(TopicId(asked.topic_id))?;
+        context.authorize(Describe, Resource::Topic(&topic.name))?;
+        return Ok(topic);
+    };
+    context.authorize(Describe, Resource::Topic(name))?;
+    validate_topic_name(name)?;
+    Ok(metadata.topic(name)?)
+}
+
+/// Creates the topics that do not exist. Gives, for each of `asked`, why it could not.
+async fn create_missing(
+    context: &Context,
+    asked: &[MetadataRequestTopic],
+) -> Vec<Option<ApiError>> {
+    let cluster = context.cluster();
+    let missing = |metadata: &Metadata, asked| {
+        name_of(asked).filter(|name| {
+            metadata.topic(name).is_err() && context.may(Describe, Resource::Topic(name))
+        })
+    };
+    let metadata = cluster.metadata();
+    let names: Vec<_> = asked.iter().filter_map(|t| missing(&metadata, t)).collect();
+    if names.is_empty() {
+        return Vec::new();
+    }
+    for name in names.into_iter().filter(|name| is_internal_topic(name)) {
+        if authorize_creation(context, name).is_ok() {
+            // If this fails, the topic is reported as unknown, and the client asks again.
+            drop(cluster.internal_topic(name).await);
+        }
+    }
+    let layout = Layout::Spread {
+        partitions: None,
+        replicas: None,
+    };
+    let planned = cluster.plan_topics(false, |metadata, planner| {
+        let create = |asked| {
+            let name = missing(metadata, asked).filter(|name| !is_internal_topic(name))?;
+            let allowed = authorize_creation(context, name);
+            let created =
+                allowed.and_then(|()| planner.create(name, layout.clone(), TopicConfig::new()));
+            created.err()
+        };
+        asked.iter().map(create).collect()
+    });
+    planned.await.unwrap_or_default()
+}
+
+fn describe_topic(context: &Context, topic: &Topic) -> MetadataResponseTopic {
+    let ids = |nodes: &[NodeId]| nodes.iter().map(|node| BrokerId(node.0)).collect();
+    let partitions = topic.indexes().zip(&topic.partitions);
+    let partitions = partitions.map(|(index, placement)| {
+        let response = MetadataResponsePartition::default()
+            .with_partition_index(index)
+            .with_replica_nodes(ids(&placement.replicas));
+        match context.cluster().leader(topic, index) {
+            Ok((leader, epoch, in_sync)) => response
+                .with_leader_id(BrokerId(leader.0))
+                .with_leader_epoch(epoch.0)
+                .with_isr_nodes(ids(&in_sync)),
+            Err(error) => response
+                .with_error_code(context.refuse(&error))
+                .with_leader_id(BrokerId(-1)),
+        }
+    });
+    MetadataResponseTopic::default()
+        .with_name(Some(TopicName(text(&topic.name))))
+        .with_topic_id(topic.id.0)
+        .with_is_internal(topic.is_internal())
+        .with_partitions(partitions.collect())
+}
+
+fn cluster_operations(context: &Context, is_asked: bool) -> i32 {
+    match (
+        is_asked,
+        is_asked && context.may(Describe, Resource::Cluster),
+    ) {
+        (false, _) => OMITTED,
+        (true, false) => 0,
+        (true, true) => context.authorized_operations(CLUSTER_OPERATIONS, Resource::Cluster),
+    }
+}
+
+pub async fn describe_cluster(
+    context: &Context,
+    request: DescribeClusterRequest,
+) -> DescribeClusterResponse {
+    let (cluster, response) = (context.cluster(), DescribeClusterResponse::default());
+    let refusal = match request.endpoint_type {
+        1 => None,
+        2 => Some(ErrorCode::MismatchedEndpointType),
+        _ => Some(ErrorCode::UnsupportedEndpointType),
+    };
+    if let Some(code) = refusal {
+        let error = ApiError::new(code, "Only the endpoints of brokers can be described");
+        return response
+            .with_error_code(context.refuse(&error))
+            .with_error_message(Some(text(&error.message)));
+    }
+    let brokers = context.brokers().into_iter().map(|(node, endpoint)| {
+        DescribeClusterBroker::default()
+            .with_broker_id(BrokerId(node.0))
+            .with_host(endpoint.host.into())
+            .with_port(endpoint.port.into())
+    });
+    let operations = cluster_operations(context, request.include_cluster_authorized_operations);
+    response
+        .with_cluster_id(text(cluster.id()))
+        .with_controller_id(BrokerId(cluster.controller().0))
+        .with_brokers(brokers.collect())
+        .with_cluster_authorized_operations(operations)
+}
+
+pub async fn find_coordinator(
+    context: &Context,
+    request: FindCoordinatorRequest,
+) -> FindCoordinatorResponse {
+    let response = FindCoordinatorResponse::default();
+    if context.version < 4 {
+        let found = describe_coordinator(context, request.key_type, request.key).await;
+        return response
+            .with_error_code(found.error_code)
+            .with_error_message(found.error_message)
+            .with_node_id(found.node_id)
+            .with_host(found.host)
+            .with_port(found.port);
+    }
+    let mut coordinators = Vec::with_capacity(request.coordinator_keys.len());
+    for key in request.coordinator_keys {
+        coordinators.push(describe_coordinator(context, request.key_type, key).await);
+    }
+    response.with_coordinators(coordinators)
+}
+
+async fn describe_coordinator(context: &Context, key_type: i8, key: StrBytes) -> Coordinator {
+    let outcome = coordinator(context, key_type, &key).await;
+    let (code, message) = context.status(&outcome);
+    let response = Coordinator::default()
+        .with_key(key)
+        .with_error_code(code)
+        .with_error_message(message);
+    match outcome {
+        Ok((node, endpoint)) => response
+            .with_node_id(BrokerId(node.0))
+            .with_host(endpoint.host.into())
+            .with_port(endpoint.port.into()),
+        Err(_) => response.with_node_id(BrokerId(-1)).with_port(-1),
+    }
+}
+
+async fn coordinator(
+    context: &Context,
+    key_type: i8,
+    key: &str,
+) -> Result<(NodeId, Endpoint), ApiError> {
+    let (name, resource) = match key_type {
+        0 => (OFFSETS_TOPIC, Resource::Group(key)),
+        1 => (TRANSACTIONS_TOPIC, Resource::TransactionalId(key)),
+        _ => {
+            let message = "Only groups and transactions have coordinators";
+            return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+        }
+    };
+    context.authorize(Describe, resource)?;
+    let unavailable = |message| ApiError::new(ErrorCode::CoordinatorNotAvailable, message);
+    let topic = context.cluster().internal_topic(name).await;
+    let topic = topic.map_err(|error| unavailable(error.message))?;
+    let leader = context.cluster().leader(&topic, topic.index_for(key));
+    let (leader, ..) = leader.map_err(|error| unavailable(error.message))?;
+    let broker = context.brokers().into_iter().find(|(id, _)| *id == leader);
+    broker.ok_or_else(|| unavailable("The coordinator's address is unknown".into()))
+}

@@ -1,0 +1,139 @@
+//! One client's connection: requests in, and answers out in the same order.
+//!
+//! Produce requests overlap. Any other request waits for the answers before it to be written, and
+//! the requests after it wait for its own.
+
+use std::cell::{Cell, RefCell};
+use std::future::{poll_fn, ready};
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::FutureExt as _;
+
+use super::api::{self, Handler};
+use super::context::Context;
+use super::intake::Intake;
+use super::outlet::Outlet;
+use super::transport::{Close, Stream, Transport};
+use super::{Front, fetch, produce};
+use crate::model::Listener;
+use crate::security::Principal;
+
+/// How long a connection keeps its shard before the reactor gets a turn.
+const SLICE: Duration = Duration::from_millis(1);
+
+/// Lives on one shard from start to end.
+pub struct Connection {
+    pub front: Rc<Front>,
+    /// Unique within the process.
+    pub id: u64,
+    pub peer: SocketAddr,
+    /// The address that the client reached.
+    pub local: SocketAddr,
+    pub principal: RefCell<Principal>,
+    pub fetch: fetch::State,
+    listener: usize,
+    /// Set by a handler whose answer is to be the last.
+    pub closing: Cell<Option<Close>>,
+    resumed: Cell<Duration>,
+}
+
+impl Connection {
+    pub fn new(
+        front: Rc<Front>,
+        id: u64,
+        peer: SocketAddr,
+        local: SocketAddr,
+        listener: usize,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            front,
+            id,
+            peer,
+            local,
+            principal: RefCell::new(Principal::anonymous()),
+            fetch: fetch::State::default(),
+            listener,
+            closing: Cell::new(None),
+            resumed: Cell::default(),
+        })
+    }
+
+    pub fn listener(&self) -> &Listener {
+        &self.front.config.listeners[self.listener]
+    }
+
+    pub async fn serve(self: Rc<Self>, transport: Box<dyn Transport>) -> Close {
+        let (stream, outlet) = (Stream::new(transport), Outlet::default());
+        let close = {
+            let mut work = pin!(self.exchange(&stream, &outlet));
+            let timed = poll_fn(|cx| {
+                self.resumed.set(self.front.scheduler().uptime());
+                work.as_mut().poll(cx)
+            });
+            timed.await
+        };
+        drop(stream);
+        outlet.abandon().await;
+        close
+    }
+
+    async fn exchange(self: &Rc<Self>, stream: &Stream, outlet: &Outlet) -> Close {
+        let reading = async {
+            let Err(close) = self.read(stream, outlet).await;
+            // What was read in full is still stored and, if the client listens, answered.
+            outlet.flushed().await;
+            close
+        };
+        reading.or(outlet.run(&self.front, stream)).await
+    }
+
+    /// Lets the shard do other work, if this connection has kept it for a while.
+    pub async fn pace(&self) {
+        let scheduler = self.front.scheduler();
+        if scheduler.uptime() > self.resumed.get() + SLICE {
+            scheduler.pause().await;
+        }
+    }
+
+    async fn read(
+        self: &Rc<Self>,
+        stream: &Stream,
+        outlet: &Outlet,
+    ) -> Result<std::convert::Infallible, Close> {
+        let mut intake = Intake::new(&self.front, stream);
+        loop {
+            self.pace().await;
+            let head = intake.head(|| outlet.is_flushed()).await?;
+            let api = api::find(&head, &self.front.config.limits)?;
+            match api.handler {
+                Handler::Produce => outlet.has_room().await,
+                _ => outlet.flushed().await,
+            }
+            if self.front.stopping.get() {
+                return Err(Close::Stopping);
+            }
+            let (frame, room) = intake.frame(&head, outlet.is_flushed()).await?;
+            let (context, body) = Context::new(self.clone(), api, &head, frame, room)?;
+            // Handlers are boxed, so that an idle connection does not carry the largest of them.
+            let reply = match api.handler {
+                Handler::Produce => {
+                    outlet.push(Box::pin(produce::start(context, body)).await?);
+                    continue;
+                }
+                Handler::Prompt(handle) => handle(&context, body).await?,
+                Handler::Patient(handle) => {
+                    let hung_up = async { Err(intake.hung_up().await) };
+                    handle(&context, body).or(hung_up).await?
+                }
+            };
+            context.note_answered();
+            outlet.push(Box::pin(ready(Ok(Some(reply)))));
+            if let Some(close) = self.closing.take() {
+                return Err(close);
+            }
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! What a handler knows about its request, besides the body.
+
+use std::cell::RefCell;
+use std::ops::Deref;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use kafka_protocol::messages::ApiKey;
+use kafka_protocol::protocol::{Decodable, StrBytes};
+
+use super::api::Api;
+use super::connection::Connection;
+use super::decode::{self, Head, Probe};
+use super::memory::Room;
+use super::transport::Close;
+use crate::cluster::{Cluster, Metadata, Topic};
+use crate::model::{ApiError, Endpoint, ErrorCode, NodeId};
+use crate::runtime::Shard;
+use crate::security::{Operation, Resource, ResourceType};
+
+/// A request with up to this many fields is small enough to need no more room decoded.
+const FEW_FIELDS: usize = 64;
+/// What a field may come to, decoded and with its part of the response.
+const BYTES_PER_FIELD: usize = 128;
+
+/// It dereferences to the request's [`Connection`].
+pub struct Context {
+    pub connection: Rc<Connection>,
+    pub api: ApiKey,
+    pub version: i16,
+    /// A copy, so it may be kept. Every other string of a request pins the request's buffer.
+    pub client_id: String,
+    pub(super) correlation_id: i32,
+    received: Duration,
+    rooms: RefCell<smallvec::SmallVec<[Room; 2]>>,
+}
+
+impl Deref for Context {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection
+    }
+}
+
+impl Context {
+    /// Takes the header off a frame, and gives the body.
+    pub(super) fn new(
+        connection: Rc<Connection>,
+        api: &Api,
+        head: &Head,
+        frame: Bytes,
+        room: Room,
+    ) -> Result<(Self, Bytes), Close> {
+        let (header, body) = decode::header(api.key, head.version, frame)?;
+        let context = Self {
+            received: connection.front.scheduler().uptime(),
+            connection,
+            api: api.key,
+            version: head.version,
+            client_id: header.client_id,
+            correlation_id: header.correlation_id,
+            rooms: RefCell::new(smallvec::smallvec![room]),
+        };
+        Ok((context, body))
+    }
+
+    /// Decodes the body as `version`, after waiting for room if it has a great many fields.
+    pub(super) async fn decode<T: Decodable>(&self, body: Bytes, version: i16) -> Result<T, Close> {
+        let malformed = |error| decode::malformed(self.api, self.version, error);
+        let mut probe = Probe::<T>::run(body, version).map_err(malformed)?;
+        if probe.fields > FEW_FIELDS {
+            let (budget, bytes) = (&self.front.memory.decoded, probe.fields * BYTES_PER_FIELD);
+            let room = match budget.try_reserve(bytes) {
+                Some(room) => room,
+                None => {
+                    probe.forget();
+                    budget.reserve(bytes).await
+                }
+            };
+            self.hold(Room::Reserved(room));
+        }
+        probe.finish().map_err(malformed)
+    }
+
+    /// Keeps `room` until the request is answered.
+    pub(super) fn hold(&self, room: Room) {
+        self.rooms.borrow_mut().push(room);
+    }
+
+    pub(super) fn holds_oversize_turn(&self) -> bool {
+        let rooms = self.rooms.borrow();
+        rooms.iter().any(|room| matches!(room, Room::Oversize(_)))
+    }
+
+    /// Gives back the request's room. A handler that may wait for long calls this first, once it
+    /// has dropped the request and counted what it keeps against a limit of its own.
+    pub fn release_request(&self) {
+        self.rooms.take();
+    }
+
+    pub(super) fn note_answered(&self) {
+        let latency = self.front.scheduler().uptime() - self.received;
+        self.front.metrics.answered(self.api, latency);
+    }
+
+    pub fn shard(&self) -> &Rc<Shard> {
+        &self.front.shard
+    }
+
+    pub fn cluster(&self) -> &Rc<Cluster> {
+        &self.front.cluster
+    }
+
+    /// The brokers, at the addresses that this client should use.
+    pub fn brokers(&self) -> Vec<(NodeId, Endpoint)> {
+        self.cluster().brokers(self.listener(), self.local)
+    }
+
+    /// Counts an error that goes into the response, and gives its code.
+    pub fn refuse(&self, error: &ApiError) -> i16 {
+        self.front.metrics.refused(self.api, error.code);
+        error.code.code()
+    }
+
+    /// The error code and message of an outcome. An error is counted.
+    pub fn status<T>(&self, outcome: &Result<T, ApiError>) -> (i16, Option<StrBytes>) {
+        match outcome {
+            Ok(_) => (0, None),
+            Err(error) => (self.refuse(error), Some(text(&error.message))),
+        }
+    }
+
+    /// Whether the client may do `operation`. Use it where a denial only hides something.
+    pub fn may(&self, _operation: Operation, _resource: Resource) -> bool {
+        true
+    }
+
+    /// Whether there is any resource of this type on which the client may do `operation`.
+    pub fn may_any(&self, _operation: Operation, _kind: ResourceType) -> bool {
+        true
+    }
+
+    /// Refuses with the error that Kafka has for this type of resource.
+    pub fn authorize(&self, operation: Operation, resource: Resource) -> Result<(), ApiError> {
+        if self.may(operation, resource) {
+            return Ok(());
+        }
+        let code = match resource {
+            Resource::Topic(_) => ErrorCode::TopicAuthorizationFailed,
+            Resource::Group(_) => ErrorCode::GroupAuthorizationFailed,
+            Resource::TransactionalId(_) => ErrorCode::TransactionalIdAuthorizationFailed,
+            Resource::Cluster => ErrorCode::ClusterAuthorizationFailed,
+        };
+        let message = format!("Not authorized for the operation {operation:?}");
+        Err(ApiError::new(code, message))
+    }
+
+    /// The bit field in which responses list those of `operations` that the client may do.
+    pub fn authorized_operations(&self, operations: &[Operation], resource: Resource) -> i32 {
+        let allowed = operations.iter().filter(|op| self.may(**op, resource));
+        allowed.fold(0, |bits, operation| bits | 1 << *operation as i32)
+    }
+
+    /// Finds a topic. Authorization comes first, so that a refusal does not say whether it exists.
+    pub fn topic<'a>(
+        &self,
+        metadata: &'a Metadata,
+        operation: Operation,
+        name: &str,
+    ) -> Result<&'a Arc<Topic>, ApiError> {
+        self.authorize(operation, Resource::Topic(name))?;
+        metadata.topic(name)
+    }
+}
+
+/// A copy of a string, for a response.
+pub fn text(string: &str) -> StrBytes {
+    StrBytes::from_string(string.to_owned())
+}

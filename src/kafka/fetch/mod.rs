@@ -1,0 +1,139 @@
+//! Fetch: one message to each shard, a wait if there is too little, and the records sent uncopied.
+
+mod encode;
+mod read;
+mod round;
+mod session;
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_lite::FutureExt as _;
+use kafka_protocol::messages::FetchRequest;
+
+use self::encode::{Part, encode};
+pub use self::read::check_leader_epoch;
+use self::round::{Plan, Round};
+use self::session::{Entry, Session};
+use super::Context;
+use super::reply::Reply;
+use super::transport::Close;
+use crate::model::{ApiError, ErrorCode};
+use crate::partition::Fetched;
+
+/// The longest wait of a fetch for whose list of partitions there is no room.
+const UNBUDGETED_WAIT: Duration = Duration::from_millis(100);
+/// While records trickle towards `min_bytes`, they are counted again after ever longer rests.
+const FIRST_REST: Duration = Duration::from_millis(1);
+const LONGEST_REST: Duration = Duration::from_millis(50);
+
+type Outcome = Result<Fetched, ApiError>;
+
+/// What a connection remembers between fetches.
+#[derive(Default)]
+pub struct State {
+    session: Cell<Option<Session>>,
+    fetches: Cell<usize>,
+}
+
+/// What a request asks of its response as a whole.
+#[derive(Clone, Copy)]
+struct Terms {
+    min_bytes: usize,
+    max_bytes: usize,
+    max_wait: Duration,
+    committed_only: bool,
+}
+
+pub async fn fetch(context: &Context, body: Bytes) -> Result<Reply, Close> {
+    let (front, state) = (&context.front, &context.fetch);
+    let request: FetchRequest = context.decode(body, context.version).await?;
+    let mut terms = Terms {
+        min_bytes: request.min_bytes.max(0) as usize,
+        max_bytes: (request.max_bytes.max(0) as usize).min(front.config.limits.max_fetch_bytes),
+        max_wait: Duration::from_millis(request.max_wait_ms.max(0) as u64),
+        committed_only: request.isolation_level == 1,
+    };
+    let (previous, budget) = (state.session.take(), &front.memory.sessions);
+    let mut session = match Session::resume(previous, request, context.version, budget) {
+        Ok(session) => session,
+        Err(error) => {
+            let body = encode(context.version, context.refuse(&error), 0, Vec::new());
+            return body.into_reply(context, front.memory.fetched.charge(0));
+        }
+    };
+    match session.is_budgeted() {
+        true => context.release_request(),
+        false => terms.max_wait = terms.max_wait.min(UNBUDGETED_WAIT),
+    }
+    let plan = Plan::new(context, session.entries(), terms);
+    let (mut outcomes, memory) = poll(context, &plan, terms).await.into_outcomes(plan);
+    trim(session.entries(), &mut outcomes, terms.max_bytes);
+
+    let (id, mut parts) = (session.id(), Vec::new());
+    for (entry, outcome) in session.tell(outcomes) {
+        let outcome = outcome.map_err(|mut error| {
+            if error.code == ErrorCode::KafkaStorageError && context.version <= 5 {
+                error.code = ErrorCode::NotLeaderOrFollower;
+            }
+            context.refuse(&error)
+        });
+        parts.push(Part {
+            topic: entry.topic,
+            index: entry.index,
+            outcome,
+            lists_aborted: terms.committed_only,
+        });
+    }
+    state.session.set((id != 0).then_some(session));
+    encode(context.version, 0, id, parts).into_reply(context, memory)
+}
+
+/// Reads until there is enough, or the wait is over. No records are held while it waits.
+async fn poll(context: &Context, plan: &Plan, terms: Terms) -> Round {
+    let scheduler = context.front.scheduler();
+    let deadline = scheduler.uptime() + terms.max_wait;
+    let left = || deadline.saturating_sub(scheduler.uptime());
+    let mut rest = FIRST_REST;
+    loop {
+        let mut round = plan.read(context).await;
+        if round.is_enough(plan) || left().is_zero() {
+            return round;
+        }
+        let had_records = round.drop_records();
+        if had_records {
+            scheduler.sleep(rest.min(left())).await;
+            rest = LONGEST_REST.min(rest * 2);
+        }
+        let timeout = async {
+            scheduler.sleep(left()).await;
+            None
+        };
+        let news = async { Some(plan.await_change(context, &round).await) };
+        match news.or(timeout).await {
+            Some(Some(news)) if !had_records => {
+                round.update(news);
+                if round.is_enough(plan) {
+                    return round;
+                }
+            }
+            None if !had_records => return round,
+            _ => {}
+        }
+    }
+}
+
+/// Holds the response to the client's limits, which shards that read at once cannot see whole.
+/// The first partition with records may pass them, so that the consumer always gets on.
+fn trim(entries: &[Entry], outcomes: &mut [Outcome], max_bytes: usize) {
+    let mut total = 0;
+    for (entry, outcome) in entries.iter().zip(outcomes) {
+        let Ok(fetched) = outcome else { continue };
+        let size = fetched.size_bytes;
+        if total > 0 && (size > entry.max_bytes || total + size > max_bytes) {
+            *fetched = read::nothing(fetched.marks);
+        }
+        total += fetched.size_bytes;
+    }
+}

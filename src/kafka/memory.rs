@@ -1,0 +1,145 @@
+//! The budgets of one shard's requests and responses.
+//!
+//! Each kind has its own, so that a flood of one cannot starve the others, and so that no request
+//! waits for a budget that it already holds.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use super::Front;
+use crate::model::ShardId;
+use crate::runtime::{Budget, Reservation, Signal};
+
+const SMALL_REQUEST_BYTES: usize = 64 << 10;
+/// What a request costs besides its bytes: its task, its messages and its answer.
+const REQUEST_OVERHEAD_BYTES: usize = 1 << 10;
+
+/// One shard's share of the process's memory, for its connections.
+#[derive(Clone, Copy, Debug)]
+pub struct NetworkMemory {
+    pub bytes: usize,
+}
+
+pub struct Memory {
+    pub small_requests: Rc<Budget>,
+    pub large_requests: Rc<Budget>,
+    /// Requests with thousands of fields, which take far more room decoded than on the wire.
+    pub decoded: Rc<Budget>,
+    /// The partition lists of fetch sessions, and of fetches that wait.
+    pub sessions: Rc<Budget>,
+    /// Records on their way to consumers.
+    pub fetched: Rc<Budget>,
+    /// All other responses.
+    pub answers: Rc<Budget>,
+    /// On shard 0: the holder of the process's [`OversizeTurn`], then those who wait for it.
+    turns: RefCell<VecDeque<Ticket>>,
+    turn_passed: Signal,
+    last_ticket: Cell<u64>,
+}
+
+impl Memory {
+    pub fn new(NetworkMemory { bytes }: NetworkMemory) -> Self {
+        let share = |percent: usize| Budget::new(bytes / 100 * percent);
+        Self {
+            small_requests: share(10),
+            large_requests: share(35),
+            decoded: share(5),
+            sessions: share(10),
+            fetched: share(35),
+            answers: share(5),
+            turns: RefCell::default(),
+            turn_passed: Signal::default(),
+            last_ticket: Cell::new(0),
+        }
+    }
+
+    pub fn budgets(&self) -> [(&'static str, &Budget); 6] {
+        [
+            ("small_requests", &self.small_requests),
+            ("large_requests", &self.large_requests),
+            ("decoded", &self.decoded),
+            ("sessions", &self.sessions),
+            ("fetched", &self.fetched),
+            ("answers", &self.answers),
+        ]
+    }
+}
+
+/// The room that one request's bytes take.
+pub enum Room {
+    Reserved(Reservation),
+    Oversize(OversizeTurn),
+}
+
+impl Room {
+    /// Waits for room for a request of `bytes`.
+    pub async fn reserve(front: &Rc<Front>, bytes: usize) -> Self {
+        let lane = match bytes <= SMALL_REQUEST_BYTES {
+            true => &front.memory.small_requests,
+            false => &front.memory.large_requests,
+        };
+        if bytes > lane.capacity().max(SMALL_REQUEST_BYTES) {
+            return Self::Oversize(OversizeTurn::take(front).await);
+        }
+        Self::Reserved(lane.reserve(bytes + REQUEST_OVERHEAD_BYTES).await)
+    }
+
+    /// Counts a request that need not wait, since the limit on connections bounds all such.
+    pub fn charge(front: &Front, bytes: usize) -> Self {
+        let lane = &front.memory.small_requests;
+        Self::Reserved(lane.charge(bytes + REQUEST_OVERHEAD_BYTES))
+    }
+
+    /// Whether another request waits for this room.
+    pub async fn is_wanted(&self) -> bool {
+        match self {
+            Self::Reserved(reservation) => reservation.budget().is_contended(),
+            Self::Oversize(turn) => OversizeTurn::is_wanted(&turn.front).await,
+        }
+    }
+}
+
+type Ticket = (ShardId, u64);
+
+/// The right to the one buffer, for the whole process, that is too large for any shard's budget.
+pub struct OversizeTurn {
+    front: Rc<Front>,
+    ticket: Ticket,
+}
+
+impl OversizeTurn {
+    pub async fn take(front: &Rc<Front>) -> Self {
+        let last = &front.memory.last_ticket;
+        last.set(last.get() + 1);
+        let ticket = (front.shard.id(), last.get());
+        // Made first, so that a caller that gives up leaves the queue.
+        let turn = Self {
+            front: front.clone(),
+            ticket,
+        };
+        let wait = async move |keeper: Rc<Front>| {
+            let memory = &keeper.memory;
+            memory.turns.borrow_mut().push_back(ticket);
+            let is_first = || (memory.turns.borrow().front() == Some(&ticket)).then_some(());
+            memory.turn_passed.until(is_first).await;
+        };
+        front.shard.call(ShardId(0), wait).await;
+        turn
+    }
+
+    pub async fn is_wanted(front: &Front) -> bool {
+        let ask = async |keeper: Rc<Front>| keeper.memory.turns.borrow().len() > 1;
+        front.shard.call(ShardId(0), ask).await
+    }
+}
+
+impl Drop for OversizeTurn {
+    fn drop(&mut self) {
+        let ticket = self.ticket;
+        self.front.shard.post(ShardId(0), move |keeper: Rc<Front>| {
+            keeper.memory.turns.borrow_mut().retain(|t| *t != ticket);
+            keeper.memory.turn_passed.notify();
+        });
+    }
+}

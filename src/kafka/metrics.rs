@@ -1,0 +1,117 @@
+//! What one shard counts about its connections and requests.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use kafka_protocol::messages::ApiKey;
+
+use super::Front;
+use crate::model::ErrorCode;
+use crate::runtime::{Counter, Histogram, Report};
+
+#[derive(Default)]
+pub struct Metrics {
+    pub received_bytes: Counter,
+    pub sent_bytes: Counter,
+    produce_latency: Histogram,
+    latency: RefCell<BTreeMap<i16, (ApiKey, Histogram)>>,
+    errors: RefCell<BTreeMap<(i16, i16), (ApiKey, ErrorCode, Counter)>>,
+    closures: RefCell<BTreeMap<&'static str, Counter>>,
+}
+
+impl Metrics {
+    pub fn answered(&self, api: ApiKey, latency: Duration) {
+        if api == ApiKey::Produce {
+            self.produce_latency.record(latency);
+        }
+        let mut by_api = self.latency.borrow_mut();
+        let entry = by_api.entry(api as i16);
+        let (_, histogram) = entry.or_insert_with(|| (api, Histogram::default()));
+        histogram.record(latency);
+    }
+
+    pub fn refused(&self, api: ApiKey, code: ErrorCode) {
+        let mut errors = self.errors.borrow_mut();
+        let entry = errors.entry((api as i16, code.code()));
+        entry.or_insert((api, code, Counter::default())).2.add(1);
+    }
+
+    pub fn closed(&self, reason: &'static str) {
+        self.closures.borrow_mut().entry(reason).or_default().add(1);
+    }
+}
+
+impl Front {
+    pub(super) fn report(&self) -> Report {
+        let (metrics, mut report) = (&self.metrics, Report::default());
+        report.histogram(
+            "whittle_produce_latency_seconds",
+            "From a Produce request having been read to its records being durable and applied.",
+            &[],
+            &metrics.produce_latency,
+        );
+        for (api, latency) in metrics.latency.borrow().values() {
+            report.histogram(
+                "whittle_request_latency_seconds",
+                "From a request having been read to its answer being ready, waits included.",
+                &[("api", &format!("{api:?}"))],
+                latency,
+            );
+        }
+        for (api, code, count) in metrics.errors.borrow().values() {
+            report.counter(
+                "whittle_request_errors_total",
+                "Error codes in responses. One response may hold several.",
+                &[
+                    ("api", &format!("{api:?}")),
+                    ("error", &format!("{code:?}")),
+                ],
+                count.get() as f64,
+            );
+        }
+        for (reason, count) in metrics.closures.borrow().iter() {
+            report.counter(
+                "whittle_connections_closed_total",
+                "Connections that have ended, by reason.",
+                &[("reason", reason)],
+                count.get() as f64,
+            );
+        }
+        report.gauge(
+            "whittle_connections",
+            "Open client connections.",
+            &[],
+            self.open_connections.get() as f64,
+        );
+        report.counter(
+            "whittle_network_received_bytes_total",
+            "Bytes of requests read from clients.",
+            &[],
+            metrics.received_bytes.get() as f64,
+        );
+        report.counter(
+            "whittle_network_sent_bytes_total",
+            "Bytes of responses written to clients.",
+            &[],
+            metrics.sent_bytes.get() as f64,
+        );
+        let shard = self.shard.id().to_string();
+        for (name, budget) in self.memory.budgets() {
+            let labels = [("shard", shard.as_str()), ("budget", name)];
+            report.gauge(
+                "whittle_network_memory_bytes",
+                "Memory that requests and responses have reserved.",
+                &labels,
+                budget.used() as f64,
+            );
+            report.gauge(
+                "whittle_network_memory_limit_bytes",
+                "Memory that requests and responses may reserve before they wait.",
+                &labels,
+                budget.capacity() as f64,
+            );
+        }
+        report
+    }
+}

@@ -1,0 +1,32 @@
+//! Kafka's protocol: connections, framing, and one file for each family of APIs.
+//!
+//! `api.rs` has the table of what is served. A handler runs on its connection's shard.
+
+mod alter_configs;
+mod api;
+mod broker_configs;
+mod cluster_info;
+mod connection;
+mod context;
+mod decode;
+mod describe_configs;
+mod fetch;
+mod front;
+mod intake;
+mod listener;
+mod log_dirs;
+mod log_offsets;
+mod memory;
+mod metrics;
+mod outlet;
+mod produce;
+mod producer_id;
+mod reply;
+mod topics;
+mod transport;
+
+pub use front::Front;
+pub use listener::accept;
+pub use memory::NetworkMemory;
+
+use context::{Context, text};

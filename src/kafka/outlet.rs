@@ -1,0 +1,187 @@
+//! Writes a connection's answers in the order of its requests, as many at once as are ready.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::{Buf, Bytes};
+use futures_lite::{AsyncWrite, FutureExt as _};
+use futures_util::future::LocalBoxFuture;
+use smallvec::SmallVec;
+
+use super::Front;
+use super::memory::OversizeTurn;
+use super::reply::Reply;
+use super::transport::{Close, Progress, Stream};
+use crate::runtime::{Reservation, Signal};
+
+/// How many Produce requests of one connection may be under way.
+const MAX_PIPELINED: usize = 128;
+/// The kernel's limit on the slices of one write.
+const MAX_SLICES: usize = 1024;
+
+/// Resolves to a request's answer, or to none if it asked for none.
+pub type Answer = LocalBoxFuture<'static, Result<Option<Reply>, Close>>;
+
+#[derive(Default)]
+pub struct Outlet {
+    answers: RefCell<VecDeque<Answer>>,
+    /// Requests whose answers have not been written in full.
+    unwritten: Cell<usize>,
+    written: Signal,
+}
+
+/// Answers that go out together.
+#[derive(Default)]
+struct Batch {
+    chunks: VecDeque<Bytes>,
+    memory: SmallVec<[Reservation; 2]>,
+    requests: usize,
+    then: Option<Close>,
+}
+
+impl Outlet {
+    /// The caller's task must also poll [`run`](Self::run), afterwards.
+    pub fn push(&self, answer: Answer) {
+        self.answers.borrow_mut().push_back(answer);
+        self.unwritten.set(self.unwritten.get() + 1);
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.unwritten.get() == 0
+    }
+
+    pub async fn flushed(&self) {
+        self.written.until(|| self.is_flushed().then_some(())).await;
+    }
+
+    pub async fn has_room(&self) {
+        let has_room = || (self.unwritten.get() < MAX_PIPELINED).then_some(());
+        self.written.until(has_room).await;
+    }
+
+    /// Writes answers until the connection fails.
+    pub async fn run(&self, front: &Front, stream: &Stream) -> Close {
+        loop {
+            let mut batch = poll_fn(|cx| self.poll_batch(cx)).await;
+            let outcome = self.write(front, stream, &mut batch).await;
+            if let Some(close) = outcome.err().or(batch.then) {
+                return close;
+            }
+            self.unwritten.set(self.unwritten.get() - batch.requests);
+            self.written.notify();
+        }
+    }
+
+    /// Waits for the writes that nobody will hear of, since they hold their memory until they end.
+    pub async fn abandon(self) {
+        for answer in self.answers.into_inner() {
+            drop(answer.await);
+        }
+    }
+
+    fn poll_batch(&self, cx: &mut Context<'_>) -> Poll<Batch> {
+        let (mut answers, mut batch) = (self.answers.borrow_mut(), Batch::default());
+        while batch.then.is_none()
+            && let Some(Poll::Ready(outcome)) = answers.front_mut().map(|first| first.poll(cx))
+        {
+            answers.pop_front();
+            batch.requests += 1;
+            match outcome {
+                Ok(Some(reply)) => {
+                    batch.chunks.extend(reply.chunks);
+                    batch.memory.push(reply.memory);
+                }
+                Ok(None) => {}
+                Err(close) => batch.then = Some(close),
+            }
+        }
+        match batch.requests {
+            0 => Poll::Pending,
+            _ => Poll::Ready(batch),
+        }
+    }
+
+    async fn write(&self, front: &Front, stream: &Stream, batch: &mut Batch) -> Result<(), Close> {
+        let scheduler = front.scheduler();
+        let now = scheduler.uptime();
+        let (mut progress, mut is_detached) = (Progress::new(now, now), false);
+        loop {
+            let step = async { poll_fn(|cx| batch.poll_step(cx, stream)).await.map(Some) };
+            let timeout = async {
+                scheduler.sleep(Progress::CHECK).await;
+                Ok(None)
+            };
+            let (step, now) = (step.or(timeout).await?, scheduler.uptime());
+            match step {
+                Some(0) => return Ok(()),
+                Some(count) => {
+                    front.metrics.sent_bytes.add(count as u64);
+                    progress.advance(count, now);
+                }
+                // A slice keeps all of the cache's buffer alive, which no budget counts once the
+                // cache has let go of it.
+                None if !std::mem::replace(&mut is_detached, true) => {
+                    let chunks = batch.chunks.iter_mut();
+                    chunks.for_each(|chunk| *chunk = Bytes::copy_from_slice(chunk));
+                }
+                None => {}
+            }
+            if progress.silence(now) >= front.config.limits.stall_timeout {
+                return Err(Close::Stalled("response"));
+            }
+            let is_blocked = step.is_none() || !batch.chunks.is_empty();
+            if is_blocked && progress.lags(now) && self.holds_up_others(front, batch).await {
+                return Err(Close::Evicted("response"));
+            }
+        }
+    }
+
+    async fn holds_up_others(&self, front: &Front, batch: &Batch) -> bool {
+        if batch.memory.iter().any(|held| held.budget().is_contended()) {
+            return true;
+        }
+        // The requests behind this batch keep their memory until it has been written.
+        let memory = &front.memory;
+        let lanes = [
+            &memory.small_requests,
+            &memory.large_requests,
+            &memory.decoded,
+        ];
+        self.unwritten.get() > batch.requests
+            && (lanes.iter().any(|lane| lane.is_contended())
+                || OversizeTurn::is_wanted(front).await)
+    }
+}
+
+impl Batch {
+    /// Writes what the stream takes. Gives 0 once everything is written and flushed.
+    fn poll_step(&mut self, cx: &mut Context<'_>, stream: &Stream) -> Poll<io::Result<usize>> {
+        let mut stream = stream.borrow_mut();
+        let stream = Pin::new(&mut **stream);
+        if self.chunks.is_empty() {
+            return stream.poll_flush(cx).map_ok(|()| 0);
+        }
+        let count = {
+            let slices = self.chunks.iter().take(MAX_SLICES);
+            let slices: SmallVec<[_; 8]> = slices.map(|chunk| IoSlice::new(chunk)).collect();
+            std::task::ready!(stream.poll_write_vectored(cx, &slices))?
+        };
+        if count == 0 {
+            return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+        }
+        let mut left = count;
+        while let Some(first) = self.chunks.front_mut() {
+            if left < first.len() {
+                first.advance(left);
+                break;
+            }
+            left -= first.len();
+            self.chunks.pop_front();
+        }
+        Poll::Ready(Ok(count))
+    }
+}

@@ -1,0 +1,279 @@
+//! Produce: batches are checked on the connection's shard, and stored on their partitions'.
+
+use std::sync::Arc;
+
+use bytes::{BufMut, Bytes};
+use kafka_protocol::messages::produce_response::{
+    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse, TopicName};
+
+use super::memory::{OversizeTurn, Room};
+use super::outlet::Answer;
+use super::reply::Reply;
+use super::transport::Close;
+use super::{Context, text};
+use crate::cluster::{Route, Topic};
+use crate::model::{ApiError, Codec, ErrorCode, Excerpt};
+use crate::partition::{Intake, Prepared, Produced, prepare};
+use crate::security::{Operation, Resource};
+
+/// Any shard may inflate this much at any time. More takes the process's [`OversizeTurn`].
+const SHARD_INFLATED_BYTES: usize = 2 << 20;
+
+/// The topics of a request and their partitions, which the response repeats.
+type Shape = Vec<(TopicName, Vec<i32>)>;
+
+/// Checks the request and sends its batches on their way, so that the next request may follow.
+pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
+    if context.version < 3 {
+        let reply = refuse_old_version(&context, body).await?;
+        return Ok(Box::pin(async { Ok(Some(reply)) }));
+    }
+    let request: ProduceRequest = context.decode(body, context.version).await?;
+    let mut checker = Checker {
+        context: &context,
+        transactional_id: request.transactional_id.as_ref().map(|id| id.as_str()),
+        grown_bytes: 0,
+    };
+    let metadata = context.cluster().metadata();
+    let (mut shape, mut jobs) = (Shape::new(), Vec::new());
+    for topic_data in request.topic_data {
+        let topic = check_acks(request.acks)
+            .and_then(|()| context.topic(&metadata, Operation::Write, &topic_data.name));
+        let indexes = topic_data.partition_data.iter().map(|data| data.index);
+        // A copy, so that the request's buffer is freed as soon as its batches are in their logs.
+        shape.push((TopicName(text(&topic_data.name)), indexes.collect()));
+        for data in topic_data.partition_data {
+            let batch = data.records.unwrap_or_default();
+            jobs.push(match &topic {
+                Ok(topic) => checker.check(topic, data.index, batch).await,
+                Err(error) => Err(error.clone()),
+            });
+            context.pace().await;
+        }
+    }
+    let cluster = context.cluster();
+    let writes = cluster.scatter(jobs, |partition, prepared| partition.produce(prepared));
+    let acks = request.acks;
+    Ok(Box::pin(async move {
+        let response = respond(&context, shape, writes.gather().await);
+        context.note_answered();
+        if acks != 0 {
+            return context.reply(&response).map(Some);
+        }
+        // Closing is the only way to tell a producer that waits for no answer.
+        let mut partitions = response
+            .responses
+            .iter()
+            .flat_map(|t| &t.partition_responses);
+        match partitions.any(|partition| partition.error_code != 0) {
+            true => Err(Close::Refused("a Produce with acks=0 failed".into())),
+            false => Ok(None),
+        }
+    }))
+}
+
+fn check_acks(acks: i16) -> Result<(), ApiError> {
+    let invalid = || ApiError::new(ErrorCode::InvalidRequiredAcks, "acks must be -1, 0 or 1");
+    (-1..=1).contains(&acks).then_some(()).ok_or_else(invalid)
+}
+
+struct Checker<'a> {
+    context: &'a Context,
+    transactional_id: Option<&'a str>,
+    /// The new buffers that the request's batches have been rewritten into.
+    grown_bytes: usize,
+}
+
+impl Checker<'_> {
+    async fn check(
+        &mut self,
+        topic: &Arc<Topic>,
+        index: i32,
+        batch: Bytes,
+    ) -> Result<(Route, Prepared), ApiError> {
+        let context = self.context;
+        let route = context.cluster().route(topic, index)?;
+        let prepared = self.prepare(topic, index, batch).await?;
+        if topic.is_internal() {
+            let message = format!("Cannot append to internal topic {}", topic.name);
+            return Err(ApiError::new(ErrorCode::InvalidTopicException, message));
+        }
+        if prepared.header().is_transactional() {
+            let id = self.transactional_id.ok_or_else(|| {
+                let message = "A transactional batch came without a transactional id";
+                ApiError::new(ErrorCode::TransactionalIdAuthorizationFailed, message)
+            })?;
+            context.authorize(Operation::Write, Resource::TransactionalId(id))?;
+        }
+        Ok((route, prepared))
+    }
+
+    async fn prepare(
+        &mut self,
+        topic: &Topic,
+        index: i32,
+        batch: Bytes,
+    ) -> Result<Prepared, ApiError> {
+        let context = self.context;
+        let (front, limits) = (&context.front, &context.front.config.limits);
+        let codec = crate::record::Batch::parse(batch.clone()).map(|batch| batch.header.codec);
+        if codec == Ok(Codec::Zstd) && context.version < 7 {
+            let message = "zstd needs Produce v7 or later";
+            return Err(ApiError::new(
+                ErrorCode::UnsupportedCompressionType,
+                message,
+            ));
+        }
+        let mut intake = Intake {
+            name: &topic.partition_name(index),
+            partition_count: topic.partitions.len(),
+            config: &topic.log_config,
+            internal: topic.is_internal(),
+            may_delete: context.may(Operation::Delete, Resource::Topic(&topic.name)),
+            now_ms: front.scheduler().now_ms(),
+            max_inflated_bytes: limits.max_inflated_bytes.min(SHARD_INFLATED_BYTES),
+        };
+        let mut outcome = prepare(batch.clone(), &intake);
+        let may_inflate_further = codec.is_ok_and(|codec| codec != Codec::None)
+            && intake.max_inflated_bytes < limits.max_inflated_bytes;
+        if may_inflate_further && outcome.as_ref().is_err_and(is_too_large) {
+            let _turn = self.turn().await;
+            intake.max_inflated_bytes = limits.max_inflated_bytes;
+            outcome = prepare(batch.clone(), &intake);
+        }
+        let prepared = outcome?;
+        self.count_growth(prepared.size_bytes().saturating_sub(batch.len()))
+            .await?;
+        Ok(prepared)
+    }
+
+    /// A topic that stores batches in a weaker codec makes them larger than they came.
+    async fn count_growth(&mut self, bytes: usize) -> Result<(), ApiError> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let (context, front) = (self.context, &self.context.front);
+        let limit = front.config.limits.max_inflated_bytes;
+        if self.grown_bytes + bytes > limit {
+            let message = format!("The request's batches grow by more than {limit} bytes in all");
+            return Err(ApiError::new(ErrorCode::MessageTooLarge, message));
+        }
+        self.grown_bytes += bytes;
+        context.hold(Room::Reserved(front.memory.large_requests.charge(bytes)));
+        if self.grown_bytes > SHARD_INFLATED_BYTES
+            && let Some(turn) = self.turn().await
+        {
+            context.hold(Room::Oversize(turn));
+        }
+        Ok(())
+    }
+
+    /// The process's turn, unless the request has it already.
+    async fn turn(&self) -> Option<OversizeTurn> {
+        match self.context.holds_oversize_turn() {
+            true => None,
+            false => Some(OversizeTurn::take(&self.context.front).await),
+        }
+    }
+}
+
+fn is_too_large(error: &ApiError) -> bool {
+    error.code == ErrorCode::MessageTooLarge
+}
+
+fn respond(
+    context: &Context,
+    shape: Shape,
+    outcomes: Vec<Result<Produced, ApiError>>,
+) -> ProduceResponse {
+    let mut outcomes = outcomes.into_iter();
+    let topics = shape.into_iter().map(|(name, indexes)| {
+        let partitions = indexes.into_iter().zip(&mut outcomes);
+        let partitions = partitions.map(|(index, outcome)| match outcome {
+            Ok(produced) => PartitionProduceResponse::default()
+                .with_index(index)
+                .with_base_offset(produced.base_offset.0)
+                .with_log_append_time_ms(produced.log_append_time.unwrap_or(-1))
+                .with_log_start_offset(produced.log_start.0),
+            Err(error) => refusal(context, &name, index, error),
+        });
+        TopicProduceResponse::default()
+            .with_partition_responses(partitions.collect())
+            .with_name(name)
+    });
+    ProduceResponse::default().with_responses(topics.collect())
+}
+
+fn refusal(
+    context: &Context,
+    topic: &str,
+    index: i32,
+    mut error: ApiError,
+) -> PartitionProduceResponse {
+    // Most clients hide the message.
+    let front = &context.front;
+    if let Some(skipped) = front.refusal_log.admit(front.scheduler().uptime()) {
+        let (topic, client) = (Excerpt(topic), Excerpt(&context.client_id));
+        let (code, record, peer) = (error.code, error.record, context.peer);
+        tracing::warn!(
+            %topic, partition = index, record, ?code, %client, %peer, skipped,
+            "refused a batch: {error}"
+        );
+    }
+    if error.code == ErrorCode::KafkaStorageError && context.version <= 3 {
+        error.code = ErrorCode::NotLeaderOrFollower;
+    }
+    let mut response = PartitionProduceResponse::default()
+        .with_index(index)
+        .with_error_code(context.refuse(&error))
+        .with_base_offset(-1);
+    if context.version >= 8 {
+        response.error_message = Some(text(&error.message));
+        response.record_errors = Vec::from_iter(error.record.map(|record| {
+            BatchIndexAndErrorMessage::default()
+                .with_batch_index(record)
+                .with_batch_index_error_message(response.error_message.clone())
+        }));
+    }
+    response
+}
+
+/// Versions 0 to 2 carry the formats that Kafka 4 removed, and `kafka-protocol` has no schema for
+/// them. A request is that of version 3 without its transactional id.
+async fn refuse_old_version(context: &Context, body: Bytes) -> Result<Reply, Close> {
+    let message = "Produce v0 to v2 use record formats that are not supported; upgrade the client";
+    if body.len() > SHARD_INFLATED_BYTES {
+        return Err(Close::Refused(message.into()));
+    }
+    let body = [&(-1i16).to_be_bytes(), &body[..]].concat();
+    let request: ProduceRequest = context.decode(body.into(), 3).await?;
+    if request.acks == 0 {
+        return Err(Close::Refused(message.into()));
+    }
+    let mut out = Vec::new();
+    out.put_i32(request.topic_data.len() as i32);
+    for topic in &request.topic_data {
+        out.put_i16(topic.name.len() as i16);
+        out.put_slice(topic.name.as_bytes());
+        out.put_i32(topic.partition_data.len() as i32);
+        for partition in &topic.partition_data {
+            let error = ApiError::new(ErrorCode::UnsupportedVersion, message);
+            let response = refusal(context, &topic.name, partition.index, error);
+            out.put_i32(response.index);
+            out.put_i16(response.error_code);
+            out.put_i64(response.base_offset);
+            if context.version == 2 {
+                out.put_i64(response.log_append_time_ms);
+            }
+        }
+    }
+    if context.version >= 1 {
+        let throttle_time_ms = 0;
+        out.put_i32(throttle_time_ms);
+    }
+    let mut frame = context.start_frame(out.len(), out.len())?;
+    frame.put_slice(&out);
+    Ok(context.reply_with(frame))
+}

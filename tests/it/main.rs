@@ -1,0 +1,9 @@
+//! The real binary against real clients, with a module for each subject.
+
+mod harness;
+
+mod fetch;
+mod log;
+mod process;
+mod protocol;
+mod topics;
