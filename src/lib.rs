@@ -21,3 +21,10 @@ mod storage;
 mod transactions;
 
 pub use cli::run;
+
+/// What the benchmarks and fuzz targets reach. It may change in any release.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::kafka::fuzz::request;
+}

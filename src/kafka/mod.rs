@@ -12,6 +12,8 @@ mod decode;
 mod describe_configs;
 mod fetch;
 mod front;
+#[cfg(any(test, feature = "internals"))]
+pub mod fuzz;
 mod intake;
 mod listener;
 mod log_dirs;
