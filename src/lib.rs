@@ -17,6 +17,8 @@ mod partition;
 mod record;
 mod runtime;
 mod security;
+#[cfg(test)]
+mod simulation;
 mod storage;
 mod transactions;
 

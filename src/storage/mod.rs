@@ -20,7 +20,7 @@ mod store;
 mod writer;
 
 pub use direct::DirectDisk;
-pub use disk::{Access, Aligned, BLOCK, Disk, File};
+pub use disk::{Access, Aligned, BLOCK, Disk, File, Io};
 pub use error::{Context, StorageError};
 pub use frame::{Frame, FrameHeader, Frames, StoredFrame};
 pub use log::{Log, Tip};
