@@ -3,6 +3,8 @@
 mod data_dir;
 
 mod memory;
+mod notify;
+mod process_metrics;
 
 use std::net::{SocketAddr, TcpListener};
 use std::rc::Rc;
@@ -15,9 +17,10 @@ use futures_util::future::join_all;
 
 use self::data_dir::{DataDir, partitions_in};
 use self::memory::Shares;
+use self::notify::notify;
 use crate::admin::Admin;
 use crate::cluster::Cluster;
-use crate::kafka::{self, Front};
+use crate::kafka::{self, Front, Keyring};
 use crate::model::{BrokerConfig, Limits};
 use crate::partition::{Partitions, Resources};
 use crate::runtime::{self, Acceptor, Report, Shard};
@@ -32,6 +35,7 @@ struct Blueprint {
     config: Arc<BrokerConfig>,
     cluster_id: String,
     shares: Shares,
+    keyring: Keyring,
 }
 
 struct Sockets {
@@ -57,6 +61,7 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
     config.limits.max_connections = config.limits.max_connections.min(open_files as usize / 2);
     note_lowered_limits(&asked, &config.limits);
 
+    let keyring = Keyring::load(&config)?;
     let data_dir = DataDir::open(&config.data_dir, config.node_id)?;
     config.data_dir.clone_from(&data_dir.path);
     let sockets = Sockets::bind(&mut config)?;
@@ -64,6 +69,7 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
         config: Arc::new(config),
         cluster_id: data_dir.cluster_id.clone(),
         shares,
+        keyring,
     };
     // The lock must outlast every shard, and after a failure some run until the process ends.
     std::mem::forget(data_dir);
@@ -117,6 +123,7 @@ impl Sockets {
 /// Runs on shard 0.
 async fn serve(shard: Rc<Shard>, blueprint: Blueprint, sockets: Sockets) -> Result<()> {
     let (config, admin) = (blueprint.config.clone(), Admin::new(shard.clone()));
+    process_metrics::register(&shard, config.memory_bytes);
     if let Some(listener) = sockets.admin {
         shard.spawn(admin.clone().serve(Acceptor::new(listener)?));
     }
@@ -125,6 +132,8 @@ async fn serve(shard: Rc<Shard>, blueprint: Blueprint, sockets: Sockets) -> Resu
         .await;
     let work = async {
         shard.service::<Cluster>().load().await?;
+        let front = shard.service::<Front>();
+        front.bootstrap_user().await.context("--bootstrap-user")?;
         let mut accepting = Vec::new();
         for (index, listener) in sockets.kafka.into_iter().enumerate() {
             accepting.push(kafka::accept(
@@ -135,6 +144,7 @@ async fn serve(shard: Rc<Shard>, blueprint: Blueprint, sockets: Sockets) -> Resu
         }
         admin.set_ready(true);
         note_ready(&shard, &config);
+        notify("READY=1");
         join_all(accepting).await;
         anyhow::Ok(())
     };
@@ -146,11 +156,15 @@ async fn serve(shard: Rc<Shard>, blueprint: Blueprint, sockets: Sockets) -> Resu
     work.or(stop).await?;
 
     tracing::info!("stopping");
+    notify("STOPPING=1");
     admin.set_ready(false);
     shard.call_all(async |front: Rc<Front>| front.stop()).await;
     let close = async |partitions: Rc<Partitions>| partitions.close().await;
     shard.call_all(close).await;
     shard.scheduler().sleep(FAREWELL).await;
+    shard
+        .call_all(async |front: Rc<Front>| front.close_audit())
+        .await;
     tracing::info!("stopped");
     Ok(())
 }
@@ -161,6 +175,7 @@ fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
         config,
         cluster_id,
         shares,
+        keyring,
     } = blueprint;
     let partitions = Partitions::start(Resources {
         scheduler: shard.scheduler().clone(),
@@ -179,7 +194,7 @@ fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
     });
     shard.provide(partitions);
     shard.provide(Cluster::new(shard.clone(), config.clone(), cluster_id));
-    shard.provide(Front::new(shard.clone(), config, shares.network));
+    shard.provide(Front::new(shard.clone(), config, shares.network, keyring));
 }
 
 fn note_ready(shard: &Shard, config: &BrokerConfig) {

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::host::{CpuSet, Host};
 use super::logging;
 use super::settings::Settings;
+use crate::kafka::Keyring;
 
 #[derive(clap::Args)]
 #[command(
@@ -26,6 +27,7 @@ impl Serve {
         logging::start(self.settings.log_format, &self.settings.log_level);
         let config = self.settings.resolve(&Host::at("/"), &CpuSet::allowed()?)?;
         if self.dry_run {
+            Keyring::load(&config)?;
             return Ok(writeln!(io::stdout(), "{config:#?}")?);
         }
         crate::broker::run(config)

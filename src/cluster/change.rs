@@ -8,6 +8,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{NodeId, TopicConfig, TopicId};
+use crate::security::{Acl, Credential};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
@@ -16,6 +17,10 @@ pub enum Change {
     DeleteTopic(String),
     /// Every producer id below this one has been given to some shard.
     NextProducerId(i64),
+    /// All of a user's credentials. With none the user is gone.
+    User(String, Vec<Credential>),
+    Acl(Acl),
+    DeleteAcl(Acl),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,6 +45,15 @@ impl Change {
             Self::Topic(topic) => (format!("topic/{}", topic.name), Some(json(topic))),
             Self::DeleteTopic(name) => (format!("topic/{name}"), None),
             Self::NextProducerId(id) => ("producer-id/next".into(), Some(json(id))),
+            Self::User(name, credentials) => {
+                let value = (!credentials.is_empty()).then(|| json(credentials));
+                (format!("user/{name}"), value)
+            }
+            // An ACL has no name but all that it says.
+            Self::Acl(acl) | Self::DeleteAcl(acl) => {
+                let key = format!("acl/{}", String::from_utf8_lossy(&json(acl)));
+                (key, matches!(self, Self::Acl(_)).then(|| "{}".into()))
+            }
         };
         (key.into(), value)
     }
@@ -52,6 +66,12 @@ impl Change {
             (Some(("producer-id", "next")), Some(value)) => {
                 Self::NextProducerId(serde_json::from_slice(value)?)
             }
+            (Some(("user", name)), value) => {
+                let credentials = value.map(serde_json::from_slice).transpose()?;
+                Self::User(name.to_owned(), credentials.unwrap_or_default())
+            }
+            (Some(("acl", acl)), Some(_)) => Self::Acl(serde_json::from_str(acl)?),
+            (Some(("acl", acl)), None) => Self::DeleteAcl(serde_json::from_str(acl)?),
             _ => bail!("the key {key:?} is unknown; a newer version of whittle wrote it"),
         })
     }
@@ -69,7 +89,13 @@ mod tests {
     #[test]
     fn stored_records_read_and_write_as_they_always_did() {
         let topic = r#"{"id":"00000000-0000-0000-0000-000000000007","name":"a","partitions":[{"slot":3,"replicas":[1]}],"config":{"retention.ms":"-1"}}"#;
+        let user = r#"[{"hash":"sha256","iterations":4096,"salt":"AQ==","stored_key":"Ag==","server_key":"Aw=="}]"#;
+        let acl = r#"acl/{"pattern":{"resource":"transactional_id","kind":"prefixed","name":"a/"},"entry":{"principal":"User:b","host":"*","operation":"write","permission":"allow"}}"#;
         for (key, value) in [
+            ("user/a/b", Some(user)),
+            ("user/a", None),
+            (acl, Some("{}")),
+            (acl, None),
             ("topic/a", Some(topic)),
             ("topic/a", None),
             ("producer-id/next", Some("2000")),

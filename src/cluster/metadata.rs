@@ -8,12 +8,15 @@ use crate::model::{
     ApiError, ErrorCode, Excerpt, LogConfig, Offset, PartitionKey, PartitionName, TopicConfig,
     TopicId, is_internal_topic, validate_topic_name,
 };
+use crate::security::{Acls, Users};
 
 #[derive(Clone, Debug, Default)]
 pub struct Metadata {
     /// The offset in the metadata log that this snapshot has read up to.
     pub version: Offset,
     pub next_producer_id: i64,
+    pub users: Arc<Users>,
+    pub acls: Arc<Acls>,
     topics: BTreeMap<Arc<str>, Arc<Topic>>,
     by_id: HashMap<TopicId, Arc<Topic>>,
 }
@@ -54,6 +57,11 @@ impl Metadata {
             }
             Change::DeleteTopic(name) => self.remove(&name),
             Change::NextProducerId(id) => self.next_producer_id = id,
+            Change::User(name, credentials) => {
+                Arc::make_mut(&mut self.users).set(name, credentials)
+            }
+            Change::Acl(acl) => Arc::make_mut(&mut self.acls).insert(acl),
+            Change::DeleteAcl(acl) => Arc::make_mut(&mut self.acls).remove(&acl),
         }
         Ok(())
     }

@@ -54,6 +54,10 @@ impl<'a> Planner<'a> {
         planner
     }
 
+    pub fn changes(&self) -> &[Change] {
+        &self.changes
+    }
+
     pub fn into_changes(self) -> Vec<Change> {
         self.changes
     }

@@ -12,8 +12,8 @@ use super::decode::Head;
 use super::reply::Reply;
 use super::transport::Close;
 use super::{
-    Context, alter_configs, cluster_info, describe_configs, fetch, log_dirs, log_offsets,
-    producer_id, topics,
+    Context, acls, alter_configs, cluster_info, describe_configs, fetch, log_dirs, log_offsets,
+    producer_id, session, topics, users,
 };
 use crate::model::{ApiError, ErrorCode, Limits};
 
@@ -65,17 +65,24 @@ pub static APIS: &[Api] = &[
     api!(ListOffsets, 1..=10, Prompt, log_offsets::list_offsets),
     api!(Metadata, 0..=13, Prompt, cluster_info::metadata),
     api!(FindCoordinator, 0..=6, Prompt, cluster_info::find_coordinator),
+    api!(SaslHandshake, 0..=1, Prompt, session::sasl_handshake),
     api!(ApiVersions, 0..=4, Prompt, raw api_versions),
     api!(CreateTopics, 2..=7, Prompt, topics::create_topics),
     api!(DeleteTopics, 1..=6, Prompt, topics::delete_topics),
     api!(DeleteRecords, 0..=2, Prompt, log_offsets::delete_records),
     api!(InitProducerId, 0..=5, Prompt, producer_id::init_producer_id),
     api!(OffsetForLeaderEpoch, 2..=4, Prompt, log_offsets::offset_for_leader_epoch),
+    api!(DescribeAcls, 1..=3, Prompt, acls::describe_acls),
+    api!(CreateAcls, 1..=3, Prompt, acls::create_acls),
+    api!(DeleteAcls, 1..=3, Prompt, acls::delete_acls),
     api!(DescribeConfigs, 1..=4, Prompt, describe_configs::describe_configs),
     api!(AlterConfigs, 0..=2, Prompt, alter_configs::alter_configs),
     api!(DescribeLogDirs, 1..=4, Prompt, log_dirs::describe_log_dirs),
+    api!(SaslAuthenticate, 0..=2, Prompt, session::sasl_authenticate),
     api!(CreatePartitions, 0..=3, Prompt, topics::create_partitions),
     api!(IncrementalAlterConfigs, 0..=1, Prompt, alter_configs::incremental_alter_configs),
+    api!(DescribeUserScramCredentials, 0..=0, Prompt, users::describe_user_scram_credentials),
+    api!(AlterUserScramCredentials, 0..=0, Prompt, users::alter_user_scram_credentials),
     api!(DescribeCluster, 0..=2, Prompt, cluster_info::describe_cluster),
 ];
 

@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::topics::authorize_creation;
+use super::topics::{authorize_creation, plan_audited};
 use super::{Context, text};
 use crate::cluster::{Layout, Metadata, Topic};
 use crate::model::{
@@ -157,7 +157,7 @@ async fn create_missing(
         partitions: None,
         replicas: None,
     };
-    let planned = cluster.plan_topics(false, |metadata, planner| {
+    let planned = plan_audited(context, false, |metadata, planner| {
         let create = |asked| {
             let name = missing(metadata, asked).filter(|name| !is_internal_topic(name))?;
             let allowed = authorize_creation(context, name);

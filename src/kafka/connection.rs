@@ -16,6 +16,7 @@ use super::api::{self, Handler};
 use super::context::Context;
 use super::intake::Intake;
 use super::outlet::Outlet;
+use super::session::Session;
 use super::transport::{Close, Stream, Transport};
 use super::{Front, fetch, produce};
 use crate::model::Listener;
@@ -33,6 +34,7 @@ pub struct Connection {
     /// The address that the client reached.
     pub local: SocketAddr,
     pub principal: RefCell<Principal>,
+    pub session: Session,
     pub fetch: fetch::State,
     listener: usize,
     /// Set by a handler whose answer is to be the last.
@@ -54,6 +56,7 @@ impl Connection {
             peer,
             local,
             principal: RefCell::new(Principal::anonymous()),
+            session: Session::default(),
             fetch: fetch::State::default(),
             listener,
             closing: Cell::new(None),
@@ -66,6 +69,7 @@ impl Connection {
     }
 
     pub async fn serve(self: Rc<Self>, transport: Box<dyn Transport>) -> Close {
+        self.session.is_secured.set(true);
         let (stream, outlet) = (Stream::new(transport), Outlet::default());
         let close = {
             let mut work = pin!(self.exchange(&stream, &outlet));
@@ -106,8 +110,14 @@ impl Connection {
         let mut intake = Intake::new(&self.front, stream);
         loop {
             self.pace().await;
+            if self.expects_bare_token() {
+                let reply = Box::pin(self.answer_bare_token(&mut intake)).await?;
+                outlet.push(Box::pin(ready(Ok(Some(reply)))));
+                continue;
+            }
             let head = intake.head(|| outlet.is_flushed()).await?;
             let api = api::find(&head, &self.front.config.limits)?;
+            self.admit(api.key, head.size)?;
             match api.handler {
                 Handler::Produce => outlet.has_room().await,
                 _ => outlet.flushed().await,

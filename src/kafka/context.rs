@@ -16,9 +16,9 @@ use super::decode::{self, Head, Probe};
 use super::memory::Room;
 use super::transport::Close;
 use crate::cluster::{Cluster, Metadata, Topic};
-use crate::model::{ApiError, Endpoint, ErrorCode, NodeId};
+use crate::model::{ApiError, Endpoint, NodeId};
 use crate::runtime::Shard;
-use crate::security::{Operation, Resource, ResourceType};
+use crate::security::{Operation, Resource};
 
 /// A request with up to this many fields is small enough to need no more room decoded.
 const FEW_FIELDS: usize = 64;
@@ -131,31 +131,6 @@ impl Context {
             Ok(_) => (0, None),
             Err(error) => (self.refuse(error), Some(text(&error.message))),
         }
-    }
-
-    /// Whether the client may do `operation`. Use it where a denial only hides something.
-    pub fn may(&self, _operation: Operation, _resource: Resource) -> bool {
-        true
-    }
-
-    /// Whether there is any resource of this type on which the client may do `operation`.
-    pub fn may_any(&self, _operation: Operation, _kind: ResourceType) -> bool {
-        true
-    }
-
-    /// Refuses with the error that Kafka has for this type of resource.
-    pub fn authorize(&self, operation: Operation, resource: Resource) -> Result<(), ApiError> {
-        if self.may(operation, resource) {
-            return Ok(());
-        }
-        let code = match resource {
-            Resource::Topic(_) => ErrorCode::TopicAuthorizationFailed,
-            Resource::Group(_) => ErrorCode::GroupAuthorizationFailed,
-            Resource::TransactionalId(_) => ErrorCode::TransactionalIdAuthorizationFailed,
-            Resource::Cluster => ErrorCode::ClusterAuthorizationFailed,
-        };
-        let message = format!("Not authorized for the operation {operation:?}");
-        Err(ApiError::new(code, message))
     }
 
     /// The bit field in which responses list those of `operations` that the client may do.

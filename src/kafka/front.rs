@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::guard::{Guard, Keyring};
 use super::memory::{Memory, NetworkMemory};
 use super::metrics::Metrics;
 use crate::cluster::Cluster;
@@ -17,6 +18,7 @@ pub struct Front {
     pub(super) config: Arc<BrokerConfig>,
     pub(super) memory: Memory,
     pub(super) metrics: Metrics,
+    pub(super) guard: Guard,
     pub(super) refusal_log: Throttle,
     pub(super) closure_log: Throttle,
     /// On shard 0, the connections of the whole process: those that are open, and all so far.
@@ -27,13 +29,19 @@ pub struct Front {
 
 impl Front {
     /// The shard must have its [`Cluster`].
-    pub fn new(shard: Rc<Shard>, config: Arc<BrokerConfig>, memory: NetworkMemory) -> Rc<Self> {
+    pub fn new(
+        shard: Rc<Shard>,
+        config: Arc<BrokerConfig>,
+        memory: NetworkMemory,
+        keyring: Keyring,
+    ) -> Rc<Self> {
         let front = Rc::new(Self {
             cluster: shard.service(),
             shard,
             config,
             memory: Memory::new(memory),
             metrics: Metrics::default(),
+            guard: Guard::new(keyring),
             refusal_log: Throttle::default(),
             closure_log: Throttle::default(),
             open_connections: Cell::new(0),
@@ -43,6 +51,7 @@ impl Front {
         let this = front.clone();
         let report = move || std::future::ready(this.report());
         front.shard.report_with(report);
+        front.shard.spawn(front.clone().summarise_audit());
         front
     }
 

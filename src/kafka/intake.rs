@@ -82,6 +82,21 @@ impl<'a> Intake<'a> {
         Ok((frame.into(), room))
     }
 
+    /// Reads a frame that is no request, as SASL's tokens are after SaslHandshake v0.
+    pub async fn bare_frame(&mut self, max_size: usize) -> Result<Bytes, Close> {
+        let size = loop {
+            match self.stage.first_chunk() {
+                Some(size) => break u32::from_be_bytes(*size) as usize,
+                None => self.stage_promptly().await?,
+            }
+        };
+        if size > max_size {
+            return Err(Close::Refused(format!("it sent a token of {size} bytes")));
+        }
+        let (api, version) = (-1, -1);
+        Ok(self.frame(&Head { size, api, version }, true).await?.0)
+    }
+
     /// Resolves if the client goes away. What it sends meanwhile is kept for the next request.
     pub async fn hung_up(&mut self) -> Close {
         while self.stage.len() < STAGE_BYTES {

@@ -4,6 +4,8 @@ use std::net::{SocketAddr, TcpStream};
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_lite::FutureExt as _;
+
 use super::Front;
 use super::connection::Connection;
 use super::transport::Close;
@@ -59,7 +61,14 @@ async fn serve(
     listener: usize,
 ) -> std::io::Result<Close> {
     let connection = Connection::new(front.clone(), id, peer, stream.local_addr()?, listener);
-    Ok(connection.serve(Box::new(Socket::new(stream)?)).await)
+    let socket = Socket::new(stream)?;
+    let work = async {
+        match connection.secure(socket).await {
+            Ok(transport) => connection.clone().serve(transport).await,
+            Err(close) => close,
+        }
+    };
+    Ok(work.or(connection.login_overdue()).await)
 }
 
 fn note_closure(front: &Front, peer: SocketAddr, close: &Close) {

@@ -185,6 +185,9 @@ pub async fn delete_records(
     let topics = request.topics.iter().map(|topic| {
         let partitions = topic.partitions.iter().zip(&mut outcomes);
         let partitions = partitions.map(|(asked, outcome)| {
+            if let Ok(log_start) = outcome {
+                context.audit_deletion(&topic.name, asked.partition_index, asked.offset, log_start);
+            }
             DeleteRecordsPartitionResult::default()
                 .with_partition_index(asked.partition_index)
                 .with_error_code(context.status(&outcome).0)

@@ -96,6 +96,7 @@ impl Front {
             &[],
             metrics.sent_bytes.get() as f64,
         );
+        self.guard.report(self.shard.id().0 == 0, &mut report);
         let shard = self.shard.id().to_string();
         for (name, budget) in self.memory.budgets() {
             let labels = [("shard", shard.as_str()), ("budget", name)];

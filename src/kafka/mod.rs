@@ -2,6 +2,8 @@
 //!
 //! `api.rs` has the table of what is served. A handler runs on its connection's shard.
 
+mod access;
+mod acls;
 mod alter_configs;
 mod api;
 mod broker_configs;
@@ -14,6 +16,7 @@ mod fetch;
 mod front;
 #[cfg(any(test, feature = "internals"))]
 pub mod fuzz;
+mod guard;
 mod intake;
 mod listener;
 mod log_dirs;
@@ -24,10 +27,14 @@ mod outlet;
 mod produce;
 mod producer_id;
 mod reply;
+mod session;
 mod topics;
+mod trail;
 mod transport;
+mod users;
 
 pub use front::Front;
+pub use guard::Keyring;
 pub use listener::accept;
 pub use memory::NetworkMemory;
 

@@ -14,7 +14,8 @@ use super::reply::Reply;
 use super::transport::Close;
 use super::{Context, text};
 use crate::cluster::{Route, Topic};
-use crate::model::{ApiError, Codec, ErrorCode, Excerpt};
+use crate::lifetime::Marker;
+use crate::model::{ApiError, Codec, ErrorCode, Excerpt, PartitionName};
 use crate::partition::{Intake, Prepared, Produced, prepare};
 use crate::security::{Operation, Resource};
 
@@ -53,11 +54,18 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
             context.pace().await;
         }
     }
+    let marked = marked_batches(&shape, &jobs);
     let cluster = context.cluster();
     let writes = cluster.scatter(jobs, |partition, prepared| partition.produce(prepared));
     let acks = request.acks;
     Ok(Box::pin(async move {
-        let response = respond(&context, shape, writes.gather().await);
+        let outcomes = writes.gather().await;
+        for (place, partition, markers) in marked {
+            if let Some(Ok(produced)) = outcomes.get(place) {
+                context.audit_markers(&partition, &markers, produced.base_offset);
+            }
+        }
+        let response = respond(&context, shape, outcomes);
         context.note_answered();
         if acks != 0 {
             return context.reply(&response).map(Some);
@@ -72,6 +80,27 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
             false => Ok(None),
         }
     }))
+}
+
+/// The batches that have markers, each with its place in the request.
+fn marked_batches(
+    shape: &Shape,
+    jobs: &[Result<(Route, Prepared), ApiError>],
+) -> Vec<(usize, PartitionName, Vec<Marker>)> {
+    let partitions = shape
+        .iter()
+        .flat_map(|(topic, indexes)| indexes.iter().map(move |&index| (topic, index)));
+    let marked = partitions
+        .zip(jobs)
+        .enumerate()
+        .filter_map(|(place, ((topic, index), job))| {
+            let markers = job.as_ref().ok()?.1.markers();
+            (!markers.is_empty()).then(|| {
+                let topic = topic.as_str().into();
+                (place, PartitionName { topic, index }, markers.to_vec())
+            })
+        });
+    marked.collect()
 }
 
 fn check_acks(acks: i16) -> Result<(), ApiError> {
@@ -143,7 +172,11 @@ impl Checker<'_> {
             intake.max_inflated_bytes = limits.max_inflated_bytes;
             outcome = prepare(batch.clone(), &intake);
         }
-        let prepared = outcome?;
+        let prepared = outcome.inspect_err(|error| {
+            if error.code == ErrorCode::TopicAuthorizationFailed {
+                context.audit_denial(Operation::Delete, Resource::Topic(&topic.name));
+            }
+        })?;
         self.count_growth(prepared.size_bytes().saturating_sub(batch.len()))
             .await?;
         Ok(prepared)

@@ -20,6 +20,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::alter_configs::required_value;
 use super::describe_configs::source_code;
+use super::trail::TopicLine;
 use super::{Context, text};
 use crate::cluster::{Change, Layout, Metadata, Planner, Topic, TopicRecord};
 use crate::model::{
@@ -53,16 +54,37 @@ pub async fn plan_each<T, R>(
     items: &[(T, Result<(), ApiError>)],
     plan: impl Fn(&Metadata, &mut Planner, &T) -> Result<R, ApiError>,
 ) -> Vec<Result<R, ApiError>> {
+    let planned = plan_audited(context, validate_only, |metadata, planner| {
+        let plan = |(item, verdict): &(T, Result<_, _>)| {
+            verdict.clone().and_then(|()| plan(metadata, planner, item))
+        };
+        items.iter().map(plan).collect()
+    });
+    let fail_all = |error: ApiError| items.iter().map(|_| Err(error.clone())).collect();
+    planned.await.unwrap_or_else(fail_all)
+}
+
+/// [`Cluster::plan_topics`](crate::cluster::Cluster::plan_topics), with a line for each topic changed.
+pub async fn plan_audited<R>(
+    context: &Context,
+    validate_only: bool,
+    mut plan: impl FnMut(&Metadata, &mut Planner) -> R,
+) -> Result<R, ApiError> {
     let planned = context
         .cluster()
         .plan_topics(validate_only, |metadata, planner| {
-            let plan = |(item, verdict): &(T, Result<_, _>)| {
-                verdict.clone().and_then(|()| plan(metadata, planner, item))
-            };
-            items.iter().map(plan).collect()
+            let value = plan(metadata, planner);
+            let changes = planner.changes().iter().filter(|_| !validate_only);
+            (
+                value,
+                changes
+                    .filter_map(|it| TopicLine::of(metadata, it))
+                    .collect(),
+            )
         });
-    let fail_all = |error: ApiError| items.iter().map(|_| Err(error.clone())).collect();
-    planned.await.unwrap_or_else(fail_all)
+    let (value, lines) = planned.await?;
+    context.audit_topics(lines);
+    Ok(value)
 }
 
 pub fn invalid(message: &'static str) -> ApiError {
@@ -217,7 +239,10 @@ pub async fn delete_topics(
     let results = results.map(|((asked, _), outcome)| {
         let (code, message) = context.status(&outcome);
         let (name, id) = match outcome {
-            Ok(topic) => (Some(TopicName(text(&topic.name))), topic.id.0),
+            Ok(topic) => {
+                context.audit_change("delete_topic", &topic.name, format!("id={}", topic.id));
+                (Some(TopicName(text(&topic.name))), topic.id.0)
+            }
             Err(_) => (asked.name, asked.topic_id),
         };
         DeletableTopicResult::default()

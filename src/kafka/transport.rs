@@ -62,6 +62,9 @@ pub enum Close {
     /// A refusal that no response can carry.
     #[error("{0}")]
     Refused(String),
+    /// The audit trail has the cause.
+    #[error("it failed to authenticate")]
+    Unauthenticated,
     #[error("the broker is stopping")]
     Stopping,
 }
@@ -76,6 +79,7 @@ impl Close {
             Self::Evicted(_) => ("evicted", true),
             Self::Malformed(_) => ("malformed", true),
             Self::Refused(_) => ("refused", true),
+            Self::Unauthenticated => ("unauthenticated", false),
             Self::Stopping => ("stopping", false),
         }
     }

@@ -117,6 +117,18 @@ impl Marker {
         Err(refusal(self.header(), &cause, name, self.record))
     }
 
+    /// The offsets among which it ends records, once its batch is at `base_offset`.
+    pub fn span(&self, base_offset: Offset) -> std::ops::RangeInclusive<Offset> {
+        let own = base_offset + i64::from(self.record);
+        match self.action {
+            Action::PurgeBefore(end) | Action::PurgeKeyBefore(end) => {
+                Offset(0)..=end.resolve(own) - 1
+            }
+            Action::KeepNewestOfKey(_) => Offset(0)..=own - 1,
+            Action::Delete(first, last) => first.resolve(own)..=last.resolve(own),
+        }
+    }
+
     pub fn is_about_key(&self) -> bool {
         matches!(
             self.action,

@@ -1,6 +1,5 @@
 //! Kafka's access control entries, and the filters that select them.
 
-use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -120,42 +119,9 @@ impl<'a> Resource<'a> {
             Self::TransactionalId(_) => ErrorCode::TransactionalIdAuthorizationFailed,
             Self::Cluster => ErrorCode::ClusterAuthorizationFailed,
         };
-        ApiError::new(code, format!("no ACL allows {operation:?} on {self}"))
-    }
-
-    /// The operations that a reply's `authorized_operations` field reports on.
-    pub fn operations(self) -> &'static [Operation] {
-        use Operation::*;
-        match self {
-            Self::Topic(_) => &[
-                Read,
-                Write,
-                Create,
-                Delete,
-                Alter,
-                Describe,
-                DescribeConfigs,
-                AlterConfigs,
-            ],
-            Self::Group(_) => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
-            Self::TransactionalId(_) => &[Write, Describe],
-            Self::Cluster => &[
-                Create,
-                Alter,
-                Describe,
-                ClusterAction,
-                DescribeConfigs,
-                AlterConfigs,
-                IdempotentWrite,
-            ],
-        }
-    }
-}
-
-impl fmt::Display for Resource<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name: String = self.name().chars().take(255).collect();
-        write!(f, "{:?} {name:?}", self.kind())
+        // Without the name, which a request by topic id must not learn.
+        let message = format!("No ACL allows {operation:?} on this {:?}", self.kind());
+        ApiError::new(code, message)
     }
 }
 

@@ -1,0 +1,87 @@
+//! The audit lines of requests that end records or change topics.
+
+use super::Context;
+use crate::cluster::{Change, Metadata};
+use crate::lifetime::Marker;
+use crate::model::{Offset, PartitionName, SETTINGS, TopicConfig};
+use crate::security::span_both;
+
+/// The line's range covers the rest.
+const MARKERS_SPELT_OUT: usize = 16;
+
+/// A change of a topic, in words. It is put so when planned, and written once it is stored.
+pub struct TopicLine {
+    action: &'static str,
+    topic: String,
+    detail: String,
+}
+
+impl TopicLine {
+    pub fn of(before: &Metadata, change: &Change) -> Option<Self> {
+        let Change::Topic(after) = change else {
+            return None;
+        };
+        let (before, unset) = (before.topic(&after.name).ok(), TopicConfig::new());
+        let old = before.map_or(&unset, |topic| &topic.config);
+        let mut edits = Vec::new();
+        if before.is_none_or(|topic| topic.partitions.len() != after.partitions.len()) {
+            edits.push(format!("partitions={}", after.partitions.len()));
+        }
+        for name in SETTINGS.iter().map(|setting| setting.name) {
+            match (old.get(name), after.config.get(name)) {
+                (old, new) if old == new => {}
+                (None, Some(new)) => edits.push(format!("{name}={new}")),
+                (Some(old), Some(new)) => edits.push(format!("{name}={new} (was {old})")),
+                (old, None) => edits.push(format!("{name} unset (was {})", old?)),
+            }
+        }
+        (!edits.is_empty()).then(|| Self {
+            action: before.map_or("create_topic", |_| "alter_topic"),
+            topic: after.name.clone(),
+            detail: edits.join("; "),
+        })
+    }
+}
+
+impl Context {
+    pub(super) fn audit_topics(&self, lines: Vec<TopicLine>) {
+        for line in lines {
+            self.audit_change(line.action, line.topic, line.detail);
+        }
+    }
+
+    /// For a batch that was stored at `base_offset`.
+    pub(super) fn audit_markers(
+        &self,
+        partition: &PartitionName,
+        markers: &[Marker],
+        base_offset: Offset,
+    ) {
+        let spans = markers.iter().map(|marker| marker.span(base_offset));
+        let range = spans.filter(|span| !span.is_empty()).reduce(span_both);
+        let detail = || {
+            let spelt = markers
+                .iter()
+                .take(MARKERS_SPELT_OUT)
+                .map(Marker::to_string);
+            let more = markers.len().saturating_sub(MARKERS_SPELT_OUT);
+            let more = (more > 0).then(|| format!("and {more} more"));
+            spelt.chain(more).collect::<Vec<_>>().join(" ")
+        };
+        let subject = self.did("marker", partition);
+        self.front.guard.audit.removal(subject, range, detail);
+    }
+
+    /// `before` is the offset that was asked for, which is -1 for the high watermark.
+    pub(super) fn audit_deletion(&self, topic: &str, index: i32, before: i64, log_start: Offset) {
+        let end = if before < 0 {
+            log_start
+        } else {
+            Offset(before)
+        };
+        let range = Some(Offset(0)..=end - 1).filter(|range| !range.is_empty());
+        let subject = self.did("delete_records", format_args!("{topic}-{index}"));
+        let detail = || format!("the log now starts at {log_start}");
+        self.front.guard.audit.removal(subject, range, detail);
+    }
+}
