@@ -115,8 +115,14 @@ impl<T: Decodable> Probe<T> {
     }
 
     pub fn finish(self) -> anyhow::Result<T> {
-        let again = || T::decode(&mut Guard::new(self.body, LIMIT - 2, false), self.version);
-        self.exact.map_or_else(again, Ok)
+        if let Some(request) = self.exact {
+            return Ok(request);
+        }
+        let mut guard = Guard::new(self.body, LIMIT - 2, false);
+        let request = T::decode(&mut guard, self.version)?;
+        // The only varint that is not a length is the tag of a field.
+        anyhow::ensure!(guard.lies == 0, "a field's tag is above {LIMIT}");
+        Ok(request)
     }
 }
 
