@@ -17,6 +17,8 @@ const LEAST_SHARE_BYTES: usize = 16 * MIB;
 pub struct Shares {
     pub key_bytes: usize,
     pub cache_bytes: usize,
+    pub group_bytes: usize,
+    pub transaction_bytes: usize,
     pub network: NetworkMemory,
 }
 
@@ -37,8 +39,10 @@ impl Shares {
         let percent = (memory - fixed - oversize) / shards / 100;
         // The last 6% is for connections and the allocator's slack.
         Ok(Self {
-            key_bytes: 54 * percent,
-            cache_bytes: 22 * percent,
+            key_bytes: 50 * percent,
+            cache_bytes: 19 * percent,
+            group_bytes: 4 * percent,
+            transaction_bytes: 3 * percent,
             network: NetworkMemory {
                 bytes: 18 * percent,
             },
@@ -56,6 +60,7 @@ mod tests {
             let (memory, mut limits) = (mebibytes * MIB, Limits::default());
             let shares = Shares::split(memory as u64, shards, &mut limits).unwrap();
             let each = shares.key_bytes + shares.cache_bytes + shares.network.bytes + SHARD_BYTES;
+            let each = each + shares.group_bytes + shares.transaction_bytes;
             assert!(shards * each + limits.max_request_bytes + PROCESS_BYTES < memory);
             assert_eq!(limits == Limits::default(), mebibytes >= 500);
         }

@@ -25,6 +25,7 @@ use crate::model::{BrokerConfig, Limits};
 use crate::partition::{Partitions, Resources};
 use crate::runtime::{self, Acceptor, Report, Shard};
 use crate::storage::DirectDisk;
+use crate::{groups, transactions};
 
 /// Lets the last acknowledgements reach their sockets.
 const FAREWELL: Duration = Duration::from_millis(20);
@@ -194,6 +195,8 @@ fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
     });
     shard.provide(partitions);
     shard.provide(Cluster::new(shard.clone(), config.clone(), cluster_id));
+    groups::start(shard, shares.group_bytes);
+    transactions::start(shard, shares.transaction_bytes);
     shard.provide(Front::new(shard.clone(), config, shares.network, keyring));
 }
 

@@ -3,14 +3,18 @@
 //! Each partition of an internal topic has one coordinator, on that partition's shard. Its state is
 //! read from the partition, and holds for one leader epoch.
 
+mod host;
 mod quota;
+mod tenure;
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+pub use host::{Coordinator, Host};
 pub use quota::{Charge, Quota};
+pub use tenure::Tenure;
 
 /// One moment on both clocks.
 #[derive(Clone, Copy, Debug, Default)]

@@ -4,14 +4,15 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+use crate::model::Excerpt;
+use crate::runtime::Throttle;
 
 pub struct Quota {
     subject: &'static str,
     limit_bytes: usize,
     used_bytes: Cell<usize>,
     refusals: Cell<u64>,
-    quiet_until: Cell<Duration>,
+    warnings: Throttle,
 }
 
 /// A part of a quota, which is given back when dropped.
@@ -27,7 +28,7 @@ impl Quota {
             limit_bytes,
             used_bytes: Cell::new(0),
             refusals: Cell::new(0),
-            quiet_until: Cell::default(),
+            warnings: Throttle::default(),
         })
     }
 
@@ -38,11 +39,11 @@ impl Quota {
         }
         self.refusals.set(self.refusals.get() + 1);
         // These APIs carry no message, so the log is the only place for the cause.
-        if now >= self.quiet_until.get() {
-            self.quiet_until.set(now + WARNING_INTERVAL);
+        if self.warnings.admit(now).is_some() {
             tracing::warn!(
-                "refused {name:?}: this shard's {} bytes for {} are used up; \
+                "refused {}: this shard's {} bytes for {} are used up; \
                  raise --memory, or use fewer",
+                Excerpt(name),
                 self.limit_bytes,
                 self.subject,
             );

@@ -17,6 +17,7 @@ use super::member::{
 use crate::coordinator::Now;
 use crate::model::ErrorCode;
 
+#[cfg(test)]
 pub use join::MAX_MEMBERS;
 
 const CONSUMER_PROTOCOL: &str = "consumer";

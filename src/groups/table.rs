@@ -13,7 +13,7 @@ use super::member::{Identity, Join, Joined, Sync, Synced, Waiter, answer};
 use super::offsets::{Commit, Offsets};
 use super::records::{GroupValue, Key, OffsetValue};
 use crate::coordinator::{Charge, Now, Quota, Unreadable, Write, decode, encode};
-use crate::model::{ErrorCode, Offset, PartitionKey, TopicId};
+use crate::model::{ErrorCode, Excerpt, Offset, PartitionKey, TopicId};
 
 const OFFSET_RETENTION_MS: i64 = 7 * 24 * 60 * 60 * 1000;
 /// How long an empty group without offsets can still be listed and described.
@@ -317,7 +317,8 @@ impl Table {
         if entry.group.take_unstored() {
             let roster = entry.group.roster();
             tracing::info!(
-                "group {id:?} has {} members in generation {}",
+                "group {} has {} members in generation {}",
+                Excerpt(id),
                 roster.members.len(),
                 roster.generation,
             );

@@ -12,8 +12,9 @@ use super::decode::Head;
 use super::reply::Reply;
 use super::transport::Close;
 use super::{
-    Context, acls, alter_configs, cluster_info, describe_configs, fetch, log_dirs, log_offsets,
-    producer_id, session, topics, users,
+    Context, acls, alter_configs, cluster_info, describe_configs, fetch, group_admin,
+    group_membership, log_dirs, log_offsets, offset_commit, offset_fetch, producer_id, session,
+    topics, transaction_admin, transactions, users,
 };
 use crate::model::{ApiError, ErrorCode, Limits};
 
@@ -64,7 +65,15 @@ pub static APIS: &[Api] = &[
     api!(Fetch, 4..=18, Patient, raw fetch::fetch),
     api!(ListOffsets, 1..=10, Prompt, log_offsets::list_offsets),
     api!(Metadata, 0..=13, Prompt, cluster_info::metadata),
+    api!(OffsetCommit, 2..=9, Prompt, offset_commit::offset_commit),
+    api!(OffsetFetch, 1..=9, Prompt, offset_fetch::offset_fetch),
     api!(FindCoordinator, 0..=6, Prompt, cluster_info::find_coordinator),
+    api!(JoinGroup, 0..=9, Patient, group_membership::join_group),
+    api!(Heartbeat, 0..=4, Prompt, group_membership::heartbeat),
+    api!(LeaveGroup, 0..=5, Prompt, group_membership::leave_group),
+    api!(SyncGroup, 0..=5, Patient, group_membership::sync_group),
+    api!(DescribeGroups, 0..=6, Prompt, group_admin::describe_groups),
+    api!(ListGroups, 0..=5, Prompt, group_admin::list_groups),
     api!(SaslHandshake, 0..=1, Prompt, session::sasl_handshake),
     api!(ApiVersions, 0..=4, Prompt, raw api_versions),
     api!(CreateTopics, 2..=7, Prompt, topics::create_topics),
@@ -72,6 +81,11 @@ pub static APIS: &[Api] = &[
     api!(DeleteRecords, 0..=2, Prompt, log_offsets::delete_records),
     api!(InitProducerId, 0..=5, Prompt, producer_id::init_producer_id),
     api!(OffsetForLeaderEpoch, 2..=4, Prompt, log_offsets::offset_for_leader_epoch),
+    // Later versions of these four are for brokers, or for the transactions of KIP-890.
+    api!(AddPartitionsToTxn, 0..=3, Prompt, transactions::add_partitions_to_txn),
+    api!(AddOffsetsToTxn, 0..=4, Prompt, transactions::add_offsets_to_txn),
+    api!(EndTxn, 0..=4, Prompt, transactions::end_txn),
+    api!(TxnOffsetCommit, 0..=4, Prompt, offset_commit::txn_offset_commit),
     api!(DescribeAcls, 1..=3, Prompt, acls::describe_acls),
     api!(CreateAcls, 1..=3, Prompt, acls::create_acls),
     api!(DeleteAcls, 1..=3, Prompt, acls::delete_acls),
@@ -80,10 +94,15 @@ pub static APIS: &[Api] = &[
     api!(DescribeLogDirs, 1..=4, Prompt, log_dirs::describe_log_dirs),
     api!(SaslAuthenticate, 0..=2, Prompt, session::sasl_authenticate),
     api!(CreatePartitions, 0..=3, Prompt, topics::create_partitions),
+    api!(DeleteGroups, 0..=2, Prompt, group_admin::delete_groups),
     api!(IncrementalAlterConfigs, 0..=1, Prompt, alter_configs::incremental_alter_configs),
+    api!(OffsetDelete, 0..=0, Prompt, offset_commit::offset_delete),
     api!(DescribeUserScramCredentials, 0..=0, Prompt, users::describe_user_scram_credentials),
     api!(AlterUserScramCredentials, 0..=0, Prompt, users::alter_user_scram_credentials),
     api!(DescribeCluster, 0..=2, Prompt, cluster_info::describe_cluster),
+    api!(DescribeProducers, 0..=0, Prompt, transaction_admin::describe_producers),
+    api!(DescribeTransactions, 0..=0, Prompt, transaction_admin::describe_transactions),
+    api!(ListTransactions, 0..=2, Prompt, transaction_admin::list_transactions),
 ];
 
 /// The API of a request, before its body is read.

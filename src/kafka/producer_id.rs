@@ -28,9 +28,9 @@ async fn init(context: &Context, request: InitProducerIdRequest) -> Result<Produ
         let message = "Give both a producer id and an epoch, or neither";
         return Err(ApiError::new(ErrorCode::InvalidRequest, message));
     }
-    if request.transactional_id.is_some() {
-        let message = "Transactions are not supported";
-        return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+    if let Some(id) = &request.transactional_id {
+        let outcome = super::transactions::init(context, id, &request).await;
+        return outcome.map_err(|code| ApiError::new(code, ""));
     }
     // Clients retry this code, and give up on a storage error.
     let busy = |error: ApiError| ApiError::new(ErrorCode::CoordinatorLoadInProgress, error.message);

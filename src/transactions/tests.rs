@@ -167,7 +167,7 @@ fn the_stored_format_does_not_change() {
     let state = ongoing().end(epoch(0), true, 101).unwrap().unwrap();
     let key = b"\0\x02id";
     let value = b"\0\x0e\0\0\xd0\x0f\x02\x01\x01\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01\0\
-        \x01\xc8\x01\xca\x01";
+        \0\x01\xc8\x01\xca\x01";
     let written = records::write("id", Some(&state));
     assert_eq!(
         (&*written.0, written.1.as_deref()),

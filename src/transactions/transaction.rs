@@ -37,6 +37,8 @@ pub struct Transaction {
     pub timeout_ms: i32,
     pub phase: Phase,
     pub partitions: BTreeSet<PartitionKey>,
+    /// A version of the cluster's metadata that has their topics. Only a later one can show one deleted.
+    pub topics_seen_in: i64,
     pub started_ms: Option<i64>,
     updated_ms: i64,
 }
@@ -206,6 +208,7 @@ impl Transaction {
             timeout_ms: init.timeout_ms,
             phase: Phase::Empty,
             partitions: BTreeSet::new(),
+            topics_seen_in: 0,
             started_ms: None,
             updated_ms: now_ms,
         }

@@ -3,7 +3,9 @@
 mod harness;
 
 mod fetch;
+mod groups;
 mod log;
 mod process;
 mod protocol;
 mod topics;
+mod transactions;
