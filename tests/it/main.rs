@@ -4,6 +4,7 @@ mod harness;
 
 mod fetch;
 mod groups;
+mod lifetime;
 mod log;
 mod process;
 mod protocol;

@@ -5,6 +5,11 @@ use std::time::SystemTime;
 use bytes::{BufMut, Bytes};
 use kafka_protocol::records::RecordBatchDecoder;
 
+use super::Record;
+
+/// A record's key, value and headers.
+type Parts<'a> = (Option<&'a [u8]>, Option<&'a [u8]>, &'a [(String, String)]);
+
 pub struct RawBatch {
     pub attributes: i16,
     pub base_timestamp: i64,
@@ -19,26 +24,44 @@ pub struct RawBatch {
 impl RawBatch {
     /// Records with the key `k`, each a millisecond after the one before.
     pub fn of(values: &[impl AsRef<[u8]>]) -> Self {
-        let mut records = Vec::new();
-        for (delta, value) in (0..).zip(values) {
+        let key = Some(&b"k"[..]);
+        Self::encode(values.iter().map(|v| (key, Some(v.as_ref()), &[][..])))
+    }
+
+    /// The same with any keys and headers, for records that must share one batch.
+    pub fn of_records(records: &[Record]) -> Self {
+        Self::encode(records.iter().map(|record| {
+            let [key, value] = [&record.key, &record.value].map(Option::as_deref);
+            (
+                key.map(str::as_bytes),
+                value.map(str::as_bytes),
+                &record.headers[..],
+            )
+        }))
+    }
+
+    fn encode<'a>(parts: impl ExactSizeIterator<Item = Parts<'a>>) -> Self {
+        let (count, mut records) = (parts.len(), Vec::new());
+        for (delta, (key, value, headers)) in (0..).zip(parts) {
             let mut record = vec![0];
-            for number in [delta, delta, 1] {
-                put_varint(&mut record, number);
+            put_varint(&mut record, delta);
+            put_varint(&mut record, delta);
+            put_bytes(&mut record, key);
+            put_bytes(&mut record, value);
+            put_varint(&mut record, headers.len() as i64);
+            for (name, value) in headers {
+                put_bytes(&mut record, Some(name.as_bytes()));
+                put_bytes(&mut record, Some(value.as_bytes()));
             }
-            record.push(b'k');
-            put_varint(&mut record, value.as_ref().len() as i64);
-            record.extend_from_slice(value.as_ref());
-            record.push(0);
-            put_varint(&mut records, record.len() as i64);
-            records.append(&mut record);
+            put_bytes(&mut records, Some(&record));
         }
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
         Self {
             attributes: 0,
             base_timestamp: now,
-            max_timestamp: now + values.len() as i64 - 1,
+            max_timestamp: now + count as i64 - 1,
             producer: (-1, -1, -1),
-            count: values.len() as i32,
+            count: count as i32,
             records,
         }
     }
@@ -63,6 +86,11 @@ impl RawBatch {
         batch.append(&mut checked);
         batch.into()
     }
+}
+
+fn put_bytes(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
+    put_varint(out, bytes.map_or(-1, |bytes| bytes.len() as i64));
+    out.extend_from_slice(bytes.unwrap_or_default());
 }
 
 fn put_varint(out: &mut Vec<u8>, number: i64) {

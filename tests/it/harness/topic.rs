@@ -101,6 +101,16 @@ impl Topic {
     pub fn send(&self, records: &[Record]) -> Result<Vec<i64>, RDKafkaErrorCode> {
         let (sender, reports) = mpsc::channel();
         let producer: BaseProducer<_> = self.client.create_with_context(Reports(sender)).unwrap();
+        self.send_through(&producer, records);
+        reports.try_iter().collect()
+    }
+
+    /// Returns once the broker has answered for each record.
+    pub fn send_through(
+        &self,
+        producer: &BaseProducer<impl ProducerContext<DeliveryOpaque = ()>>,
+        records: &[Record],
+    ) {
         for record in records {
             let add = |headers: OwnedHeaders, (key, value): &(String, String)| {
                 let value = Some(value);
@@ -112,7 +122,6 @@ impl Topic {
             producer.send(message).map_err(|(error, _)| error).unwrap();
         }
         producer.flush(PATIENCE).unwrap();
-        reports.try_iter().collect()
     }
 
     /// What a new consumer receives before it reaches the end.
