@@ -382,9 +382,10 @@ impl Lifetimes {
         starts_over
     }
 
-    /// The records below this offset are now older than `min.compaction.lag.ms`.
+    /// The records below this offset are now older than `min.compaction.lag.ms`. A longer lag
+    /// moves it back, which spares only records that no count has pushed out yet.
     pub fn mature(&mut self, below: Offset) {
-        self.mature_below = self.mature_below.max(below);
+        self.mature_below = below;
         let due = self.doomed.take_below(below);
         self.end_scattered(&due, Cause::Count);
     }

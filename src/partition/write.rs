@@ -145,9 +145,10 @@ impl Partition {
     /// Takes a new config. A change of rule has been applied when this returns.
     pub(super) async fn configure(&self, config: Arc<LogConfig>) -> Result<(), ApiError> {
         self.log.set_segment_bytes(config.segment_bytes);
-        self.config.replace(config);
+        let lag_ms = config.min_compaction_lag_ms;
+        let has_longer_lag = self.config.replace(config).min_compaction_lag_ms < lag_ms;
         self.upkeep.look_again();
-        if self.has_stale_rules() {
+        if has_longer_lag || self.has_stale_rules() {
             self.mature().await?;
             self.sequence_rules()?;
             self.applied(self.barrier()?).await?;

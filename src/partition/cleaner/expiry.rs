@@ -69,7 +69,7 @@ impl Partition {
             .saturating_sub(config.min_compaction_lag_ms);
         let below = self.log.offset_after_time(horizon_ms).await;
         let below = below.map_err(|error| self.complain(error))?;
-        if below > self.state.borrow().lifetimes.mature_below() {
+        if below != self.state.borrow().lifetimes.mature_below() {
             self.command(Command::Mature { below }).await?;
         }
         Ok(())

@@ -151,6 +151,18 @@ fn the_lag_holds_back_a_count_but_no_tombstone_or_marker() {
 }
 
 #[test]
+fn a_longer_lag_protects_records_that_had_passed_the_shorter_one() {
+    let (broker, topic) = start(&[(KEEP, "1"), (LAG, "1")]);
+    send(&topic, events("a0 b1 b2"));
+    eventually("the lag has passed", || seen(&topic) == "a0 b2");
+    alter(&broker, "--config min.compaction.lag.ms=3600000");
+    send(&topic, events("a3"));
+    assert_eq!(seen(&topic), "a0 b2 a3");
+    alter(&broker, "--delete-config min.compaction.lag.ms");
+    assert_eq!(seen(&topic), "b2 a3");
+}
+
+#[test]
 fn a_change_of_rule_has_acted_when_it_is_answered_and_outlives_a_crash() {
     let (mut broker, topic) = start(&[(KEEP, "3")]);
     send(&topic, typed("aX0 aY1 bX2 aX3 bY4"));
