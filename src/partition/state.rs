@@ -46,6 +46,8 @@ pub struct State {
     unheld_watermark: Offset,
     /// As of the last entry applied. Those in `lifetimes` are as of the last one settled.
     pub latest_rules: Option<Rules>,
+    /// When they were logged. An older tombstone may only have begun to act then.
+    pub rules_changed_ms: i64,
     last_first_rule: LogIndex,
     /// The last entry with markers or a change of rule. Without rules, no other needs settling.
     last_to_settle: LogIndex,
@@ -62,6 +64,7 @@ impl State {
             high_watermark: Offset(0),
             unheld_watermark: Offset(0),
             latest_rules: None,
+            rules_changed_ms: 0,
             last_first_rule: LogIndex(0),
             last_to_settle: LogIndex(0),
             producers: Producers::default(),
@@ -150,6 +153,7 @@ impl State {
             }
             Command::SetRules(rules) => {
                 self.latest_rules.clone_from(rules);
+                self.rules_changed_ms = now_ms;
                 self.last_to_settle = frame.index;
                 if has_first(rules.as_ref()) {
                     self.last_first_rule = frame.index;
@@ -205,6 +209,11 @@ impl State {
             if self.lifetimes.settle(record, markers) {
                 self.high_watermark = self.high_watermark.max(record.offset + 1);
             }
+        }
+        // Trailing duplicates must not turn into lag when the rule is taken away.
+        let is_newest = |last: &Keyed| self.unheld_watermark <= last.offset + 1;
+        if has_first(self.lifetimes.rules()) && records.last().is_some_and(is_newest) {
+            self.unheld_watermark = self.high_watermark;
         }
     }
 

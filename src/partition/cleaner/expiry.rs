@@ -83,7 +83,11 @@ impl Partition {
                 (Some(oldest), config.min_compaction_lag_ms)
             }
             Search::Tombstones if state.lifetimes.rules().is_some() => {
-                let oldest = state.lifetimes.first_tombstone();
+                // A consumer that is half way through the log when a new rule makes an old
+                // tombstone act has read what it ended, and needs the time to reach it.
+                let oldest = state.lifetimes.first_tombstone().filter(|_| {
+                    clock.has_passed(state.rules_changed_ms, config.delete_retention_ms)
+                });
                 (oldest, config.delete_retention_ms)
             }
             _ => return false,

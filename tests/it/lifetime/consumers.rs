@@ -106,6 +106,17 @@ fn the_high_watermark_waits_for_the_next_survivor() {
 }
 
 #[test]
+fn trailing_duplicates_do_not_become_lag_when_the_rule_is_taken_away() {
+    let (broker, topic) = start(&FIRST);
+    send(&topic, events("a0 a1"));
+    send(&topic, events("a2"));
+    alter(&broker, "--delete-config whittle.keep");
+    assert_eq!(topic.watermarks(), (0, 1));
+    send(&topic, events("a3"));
+    assert_eq!(topic.watermarks(), (0, 4));
+}
+
+#[test]
 fn offsets_are_accepted_up_to_the_true_end_of_the_log() {
     let (broker, topic) = start(&FIRST);
     send(&topic, events("a0 a1 a2 a3"));

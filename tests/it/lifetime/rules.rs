@@ -1,5 +1,7 @@
 //! `whittle.keep` and `whittle.keep.by`.
 
+use std::time::Duration;
+
 use super::*;
 use crate::harness::{RawBatch, eventually, numbered};
 
@@ -109,6 +111,18 @@ fn a_tombstone_acts_under_all_but_not_without_a_rule() {
     assert_eq!(seen(&topic), "a0 b1 -a");
     alter(&broker, "--config whittle.keep=all");
     assert_eq!(seen(&topic), "b1 -a");
+}
+
+#[test]
+fn an_old_tombstone_gets_its_full_time_from_the_rule_that_makes_it_act() {
+    let (broker, topic) = start(&[("delete.retention.ms", "3000")]);
+    send(&topic, [event("a0"), tombstone("a")]);
+    std::thread::sleep(Duration::from_secs(3));
+    let before_the_rule = std::time::Instant::now();
+    alter(&broker, "--config whittle.keep=1");
+    eventually("the tombstone goes", || topic.offsets().is_empty());
+    // A slow machine can only make this longer.
+    assert!(before_the_rule.elapsed() >= Duration::from_millis(2900));
 }
 
 #[test]
