@@ -23,6 +23,8 @@ mod storage;
 mod transactions;
 
 pub use cli::run;
+#[doc(hidden)]
+pub use runtime::Allocator;
 
 /// What the benchmarks and fuzz targets reach. It may change in any release.
 #[cfg(feature = "internals")]

@@ -1,5 +1,5 @@
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: whittle::Allocator = whittle::Allocator;
 
 fn main() -> std::process::ExitCode {
     whittle::run()

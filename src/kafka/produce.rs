@@ -13,7 +13,7 @@ use super::outlet::Answer;
 use super::reply::Reply;
 use super::transport::Close;
 use super::{Context, text};
-use crate::cluster::{Route, Topic};
+use crate::cluster::{Route, Scatter, Topic};
 use crate::lifetime::Marker;
 use crate::model::{ApiError, Codec, ErrorCode, Excerpt, PartitionName};
 use crate::partition::{Intake, Prepared, Produced, prepare};
@@ -21,6 +21,12 @@ use crate::security::{Operation, Resource};
 
 /// Any shard may inflate this much at any time. More takes the process's [`OversizeTurn`].
 const SHARD_INFLATED_BYTES: usize = 2 << 20;
+
+/// How much of an oversize request is being written at a time.
+const WAVE_BYTES: usize = 8 << 20;
+
+/// A batch and where it goes, or why it is refused.
+type Job = Result<(Route, Prepared), ApiError>;
 
 /// The topics of a request and their partitions, which the response repeats.
 type Shape = Vec<(TopicName, Vec<i32>)>;
@@ -55,11 +61,17 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
         }
     }
     let marked = marked_batches(&shape, &jobs);
-    let cluster = context.cluster();
-    let writes = cluster.scatter(jobs, |partition, prepared| partition.produce(prepared));
+    let mut outcomes = Vec::new();
+    // Each batch is copied for its write, so an oversize request goes to the disk a part at a time.
+    while context.holds_oversize_turn()
+        && let Some(count) = first_wave(&jobs)
+    {
+        outcomes.extend(store(&context, jobs.drain(..count)).gather().await);
+    }
+    let writes = store(&context, jobs);
     let acks = request.acks;
     Ok(Box::pin(async move {
-        let outcomes = writes.gather().await;
+        outcomes.extend(writes.gather().await);
         for (place, partition, markers) in marked {
             if let Some(Ok(produced)) = outcomes.get(place) {
                 context.audit_markers(&partition, &markers, produced.base_offset);
@@ -82,11 +94,24 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
     }))
 }
 
+fn store(context: &Context, jobs: impl IntoIterator<Item = Job>) -> Scatter<Produced> {
+    context
+        .cluster()
+        .scatter(jobs, |partition, prepared| partition.produce(prepared))
+}
+
+/// How many of the jobs fill a wave, if they come to more than one.
+fn first_wave(jobs: &[Job]) -> Option<usize> {
+    let mut bytes = 0;
+    let is_over = |job: &Job| {
+        bytes += job.as_ref().map_or(0, |(_, batch)| batch.size_bytes());
+        bytes > WAVE_BYTES
+    };
+    jobs.iter().position(is_over).map(|count| count.max(1))
+}
+
 /// The batches that have markers, each with its place in the request.
-fn marked_batches(
-    shape: &Shape,
-    jobs: &[Result<(Route, Prepared), ApiError>],
-) -> Vec<(usize, PartitionName, Vec<Marker>)> {
+fn marked_batches(shape: &Shape, jobs: &[Job]) -> Vec<(usize, PartitionName, Vec<Marker>)> {
     let partitions = shape
         .iter()
         .flat_map(|(topic, indexes)| indexes.iter().map(move |&index| (topic, index)));
@@ -116,12 +141,7 @@ struct Checker<'a> {
 }
 
 impl Checker<'_> {
-    async fn check(
-        &mut self,
-        topic: &Arc<Topic>,
-        index: i32,
-        batch: Bytes,
-    ) -> Result<(Route, Prepared), ApiError> {
+    async fn check(&mut self, topic: &Arc<Topic>, index: i32, batch: Bytes) -> Job {
         let context = self.context;
         let route = context.cluster().route(topic, index)?;
         let prepared = self.prepare(topic, index, batch).await?;

@@ -1,5 +1,6 @@
 //! Shards, and the tools that tasks on one shard use to wait for each other.
 
+mod allocator;
 mod budget;
 mod deadlines;
 mod file_system;
@@ -14,6 +15,7 @@ mod signal;
 mod throttle;
 mod turn;
 
+pub use allocator::Allocator;
 pub use budget::{Budget, Reservation};
 pub use file_system::FileSystem;
 #[cfg(test)]

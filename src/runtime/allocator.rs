@@ -1,0 +1,123 @@
+//! The process's allocator: mimalloc, except for very large blocks.
+//!
+//! mimalloc keeps freed memory for some seconds, and may place the next large block elsewhere. A few
+//! of the largest requests would then pass `--memory`, though only one is alive at a time.
+
+use std::alloc::{GlobalAlloc, Layout};
+use std::ptr;
+
+use mimalloc::MiMalloc;
+
+/// Above any buffer of the steady state, which would otherwise pay for fresh pages each time.
+const MAPPED_BYTES: usize = 8 << 20;
+/// The least that the kernel aligns a mapping to.
+const PAGE_BYTES: usize = 4096;
+
+/// Maps a very large block on its own, so that the kernel has it back as soon as it is freed.
+pub struct Allocator;
+
+fn is_mapped(size: usize, layout: Layout) -> bool {
+    size >= MAPPED_BYTES && layout.align() <= PAGE_BYTES
+}
+
+fn or_null(mapping: *mut libc::c_void) -> *mut u8 {
+    match mapping {
+        libc::MAP_FAILED => ptr::null_mut(),
+        _ => mapping.cast(),
+    }
+}
+
+/// The block reads as zeros.
+fn map(size: usize) -> *mut u8 {
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: a new anonymous mapping, at an address that the kernel picks, aliases nothing.
+    let mapping = unsafe { libc::mmap(ptr::null_mut(), size, access, flags, -1, 0) };
+    if mapping != libc::MAP_FAILED {
+        // SAFETY: it is only advice, about the mapping that was just made.
+        unsafe { libc::madvise(mapping, size, libc::MADV_HUGEPAGE) };
+    }
+    or_null(mapping)
+}
+
+// SAFETY: where a block comes from depends only on its layout, which the caller must give again to
+// free or resize it. So each block goes back to where it came from, and both sources meet the layout.
+unsafe impl GlobalAlloc for Allocator {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        match is_mapped(layout.size(), layout) {
+            true => map(layout.size()),
+            // SAFETY: the caller's promises are passed on.
+            false => unsafe { MiMalloc.alloc(layout) },
+        }
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        match is_mapped(layout.size(), layout) {
+            true => map(layout.size()),
+            // SAFETY: the caller's promises are passed on.
+            false => unsafe { MiMalloc.alloc_zeroed(layout) },
+        }
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the block is live, and its layout says where it came from.
+        unsafe {
+            match is_mapped(layout.size(), layout) {
+                true => _ = libc::munmap(block.cast(), layout.size()),
+                false => MiMalloc.dealloc(block, layout),
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        let old_size = layout.size();
+        // SAFETY: the block is live, its layout says where it came from, and the caller promises
+        // that the new size makes a valid layout. A copy stays within the smaller of the two blocks.
+        unsafe {
+            match (is_mapped(old_size, layout), is_mapped(size, layout)) {
+                (false, false) => MiMalloc.realloc(block, layout, size),
+                (true, true) => or_null(libc::mremap(
+                    block.cast(),
+                    old_size,
+                    size,
+                    libc::MREMAP_MAYMOVE,
+                )),
+                _ => {
+                    let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+                    if !moved.is_null() {
+                        ptr::copy_nonoverlapping(block, moved, old_size.min(size));
+                        self.dealloc(block, layout);
+                    }
+                    moved
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_keeps_its_content_and_alignment_as_it_crosses_between_the_sources() {
+        let layout = |size| Layout::from_size_align(size, PAGE_BYTES).unwrap();
+        let mut size = 100;
+        // SAFETY: each call gets the block's current layout, and only its first 100 bytes are used.
+        unsafe {
+            let mut block = Allocator.alloc_zeroed(layout(size));
+            block.add(99).write(7);
+            for next in [200, MAPPED_BYTES, 3 * MAPPED_BYTES + 1, MAPPED_BYTES, 100] {
+                block = Allocator.realloc(block, layout(size), next);
+                size = next;
+                assert!(!block.is_null() && block.addr().is_multiple_of(PAGE_BYTES));
+                assert_eq!((block.read(), block.add(99).read()), (0, 7));
+            }
+            Allocator.dealloc(block, layout(size));
+        }
+    }
+}
