@@ -1,0 +1,333 @@
+//! Walks the table of APIs that the broker advertises, and proves of each version what it needs.
+//!
+//! An API without a case here fails the test.
+
+use std::io::Write as _;
+use std::ops::RangeInclusive;
+
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::Request;
+use uuid::Uuid;
+
+use super::Operation::{self, *};
+use super::{CLUSTER, GROUP, Resource, Secured, TOPIC, TRANSACTION, acl};
+use crate::harness::{RawBatch, Wire, eventually, fetch_request, name, produce_request, text};
+
+/// What a request creates, and what one deletes.
+const NEW_TOPIC: Resource = (TOPIC.0, "new");
+const OLD_TOPIC: Resource = (TOPIC.0, "old");
+
+/// As in Kafka, they tell of nothing but the brokers.
+const OPEN: [ApiKey; 4] = [
+    ApiKey::ApiVersions,
+    ApiKey::SaslHandshake,
+    ApiKey::SaslAuthenticate,
+    ApiKey::DescribeCluster,
+];
+
+/// A message with these fields, and the defaults for the rest.
+macro_rules! make {
+    ($kind:ty $(, $field:ident: $value:expr)* $(,)?) => {{
+        let mut made = <$kind>::default();
+        $(made.$field = $value;)*
+        made
+    }};
+}
+
+struct Case {
+    needs: Vec<(Operation, Resource)>,
+    /// Gives the response as it prints.
+    send: Box<dyn Fn(&mut Wire) -> String>,
+    /// A listing refuses nothing, but leaves this name out.
+    lists: Option<&'static str>,
+}
+
+impl Case {
+    fn is_refused(&self, wire: &mut Wire) -> bool {
+        let response = (self.send)(wire);
+        let mut codes = response
+            .split("error_code: ")
+            .skip(1)
+            .filter_map(|it| it.split([',', ' ']).next());
+        match self.lists {
+            Some(name) => !response.contains(name),
+            None => codes.any(|code| ["29", "30", "31", "53"].contains(&code)),
+        }
+    }
+
+    fn listing(self, resource: Resource) -> Self {
+        let lists = Some(resource.1);
+        Self { lists, ..self }
+    }
+}
+
+fn case<R>(version: i16, needs: &[(Operation, Resource)], request: R) -> Case
+where
+    R: Request<Response: std::fmt::Debug> + 'static,
+{
+    Case {
+        needs: needs.to_vec(),
+        send: Box::new(move |wire| format!("{:?}", wire.call(version, &request))),
+        lists: None,
+    }
+}
+
+#[rustfmt::skip]
+fn cases(api: ApiKey, v: i16, topic_id: Uuid) -> Vec<Case> {
+    let (topic, group, transaction) = (|| name(TOPIC.1), || GroupId(text(GROUP.1)), || TransactionalId(text(TRANSACTION.1)));
+    let (read_group, write_transaction) = ((Read, GROUP), (Write, TRANSACTION));
+    match api {
+        // These versions are refused whoever sends them.
+        ApiKey::Produce if v < 3 => vec![],
+        ApiKey::Produce => {
+            let batch = RawBatch::of(&["v"]);
+            let plain = produce_request(TOPIC.1, 0, batch.seal());
+            let transactional = RawBatch { attributes: 0x10, producer: (7, 0, 0), ..batch };
+            let transactional = produce_request(TOPIC.1, 0, transactional.seal()).with_transactional_id(Some(transaction()));
+            vec![
+                case(v, &[(Write, TOPIC)], plain),
+                case(v, &[(Write, TOPIC), (Delete, TOPIC)], produce_request(TOPIC.1, 0, super::audit::marked("whittle.delete", "0"))),
+                case(v, &[(Write, TOPIC), write_transaction], transactional),
+            ]
+        }
+        ApiKey::Fetch => {
+            let mut request = fetch_request(TOPIC.1, &[(0, 0)]);
+            request.topics[0].topic_id = topic_id;
+            vec![case(v, &[(Read, TOPIC)], request)]
+        }
+        ApiKey::ListOffsets => {
+            use list_offsets_request::*;
+            let topics = vec![make!(ListOffsetsTopic, name: topic(), partitions: vec![Default::default()])];
+            vec![case(v, &[(Describe, TOPIC)], make!(ListOffsetsRequest, topics: topics))]
+        }
+        ApiKey::Metadata => {
+            let of = |asked| make!(MetadataRequest, topics: Some(vec![asked]));
+            let named = |topic| make!(metadata_request::MetadataRequestTopic, name: Some(name(topic)));
+            let mut cases = vec![
+                case(v, &[(Describe, TOPIC)], of(named(TOPIC.1))),
+                case(v, &[(Describe, TOPIC)], make!(MetadataRequest, topics: (v == 0).then(Vec::new))).listing(TOPIC),
+                case(v, &[(Describe, NEW_TOPIC), (Create, NEW_TOPIC)], of(named(NEW_TOPIC.1))),
+            ];
+            let by_id = of(named("").with_name(None).with_topic_id(topic_id));
+            cases.extend((v >= 12).then(|| case(v, &[(Describe, TOPIC)], by_id).listing(TOPIC)));
+            cases
+        }
+        ApiKey::OffsetCommit => vec![case(v, &[read_group, (Read, TOPIC)], commit())],
+        ApiKey::OffsetFetch => {
+            use offset_fetch_request::*;
+            let request = match v {
+                ..8 => make!(OffsetFetchRequest, group_id: group(), topics: Some(vec![make!(OffsetFetchRequestTopic, name: topic(), partition_indexes: vec![0])])),
+                _ => {
+                    let topics = vec![make!(OffsetFetchRequestTopics, name: topic(), partition_indexes: vec![0])];
+                    make!(OffsetFetchRequest, groups: vec![make!(OffsetFetchRequestGroup, group_id: group(), topics: Some(topics))])
+                }
+            };
+            let mut all = request.clone();
+            all.topics = all.topics.filter(|_| v >= 8);
+            all.groups.iter_mut().for_each(|group| group.topics = None);
+            let needs = [(Describe, GROUP), (Describe, TOPIC)];
+            [case(v, &needs, request)].into_iter().chain((v >= 2).then(|| case(v, &needs, all).listing(TOPIC))).collect()
+        }
+        ApiKey::FindCoordinator => {
+            let kinds = [(0, GROUP), (1, TRANSACTION)].into_iter().filter(|(kind, _)| v > 0 || *kind == 0);
+            kinds.map(|(kind, it)| case(v, &[(Describe, it)], match v {
+                ..4 => make!(FindCoordinatorRequest, key_type: kind, key: text(it.1)),
+                _ => make!(FindCoordinatorRequest, key_type: kind, coordinator_keys: vec![text(it.1)]),
+            })).collect()
+        }
+        ApiKey::JoinGroup => vec![case(v, &[read_group], make!(JoinGroupRequest, group_id: group()))],
+        ApiKey::Heartbeat => vec![case(v, &[read_group], make!(HeartbeatRequest, group_id: group()))],
+        ApiKey::LeaveGroup => vec![case(v, &[read_group], make!(LeaveGroupRequest, group_id: group()))],
+        ApiKey::SyncGroup => vec![case(v, &[read_group], make!(SyncGroupRequest, group_id: group()))],
+        ApiKey::DescribeGroups => vec![case(v, &[(Describe, GROUP)], make!(DescribeGroupsRequest, groups: vec![group()]))],
+        ApiKey::ListGroups => vec![case(v, &[(Describe, GROUP)], ListGroupsRequest::default()).listing(GROUP)],
+        ApiKey::DeleteGroups => vec![case(v, &[(Delete, GROUP)], make!(DeleteGroupsRequest, groups_names: vec![group()]))],
+        ApiKey::OffsetDelete => {
+            let topics = vec![make!(offset_delete_request::OffsetDeleteRequestTopic, name: topic(), partitions: vec![Default::default()])];
+            vec![case(v, &[(Delete, GROUP), (Read, TOPIC)], make!(OffsetDeleteRequest, group_id: group(), topics: topics))]
+        }
+        ApiKey::CreateTopics => {
+            let topic = make!(create_topics_request::CreatableTopic, name: name(NEW_TOPIC.1), num_partitions: 1, replication_factor: 1);
+            vec![case(v, &[(Create, NEW_TOPIC)], make!(CreateTopicsRequest, topics: vec![topic]))]
+        }
+        ApiKey::DeleteTopics => vec![case(v, &[(Delete, OLD_TOPIC)], match v {
+            ..6 => make!(DeleteTopicsRequest, topic_names: vec![name(OLD_TOPIC.1)]),
+            _ => make!(DeleteTopicsRequest, topics: vec![make!(delete_topics_request::DeleteTopicState, name: Some(name(OLD_TOPIC.1)))]),
+        })],
+        ApiKey::DeleteRecords => vec![case(v, &[(Delete, TOPIC)], super::audit::delete_records(-1))],
+        ApiKey::InitProducerId => vec![
+            case(v, &[(Write, TOPIC)], make!(InitProducerIdRequest, transactional_id: None)),
+            case(v, &[write_transaction], init_transactions()),
+        ],
+        ApiKey::OffsetForLeaderEpoch => {
+            let topics = vec![make!(offset_for_leader_epoch_request::OffsetForLeaderTopic, topic: topic(), partitions: vec![Default::default()])];
+            vec![case(v, &[(Describe, TOPIC)], make!(OffsetForLeaderEpochRequest, topics: topics))]
+        }
+        ApiKey::AddPartitionsToTxn => {
+            let topics = vec![make!(add_partitions_to_txn_request::AddPartitionsToTxnTopic, name: topic(), partitions: vec![0])];
+            let request = make!(AddPartitionsToTxnRequest, v3_and_below_transactional_id: transaction(), v3_and_below_topics: topics);
+            vec![case(v, &[write_transaction, (Write, TOPIC)], request)]
+        }
+        ApiKey::AddOffsetsToTxn => vec![case(v, &[write_transaction, read_group], make!(AddOffsetsToTxnRequest, transactional_id: transaction(), group_id: group()))],
+        ApiKey::EndTxn => vec![case(v, &[write_transaction], make!(EndTxnRequest, transactional_id: transaction()))],
+        ApiKey::TxnOffsetCommit => {
+            let topics = vec![make!(txn_offset_commit_request::TxnOffsetCommitRequestTopic, name: topic(), partitions: vec![Default::default()])];
+            let request = make!(TxnOffsetCommitRequest, transactional_id: transaction(), group_id: group(), topics: topics);
+            vec![case(v, &[write_transaction, read_group, (Read, TOPIC)], request)]
+        }
+        ApiKey::DescribeProducers => {
+            let topics = vec![make!(describe_producers_request::TopicRequest, name: topic(), partition_indexes: vec![0])];
+            vec![case(v, &[(Read, TOPIC)], make!(DescribeProducersRequest, topics: topics))]
+        }
+        ApiKey::DescribeTransactions => vec![case(v, &[(Describe, TRANSACTION)], make!(DescribeTransactionsRequest, transactional_ids: vec![transaction()]))],
+        ApiKey::ListTransactions => vec![case(v, &[(Describe, TRANSACTION)], ListTransactionsRequest::default()).listing(TRANSACTION)],
+        ApiKey::DescribeConfigs => CONFIGURED.map(|(kind, id, it)| case(v, &[(DescribeConfigs, it)], describe_configs(kind, id))).into(),
+        ApiKey::AlterConfigs => CONFIGURED.map(|(kind, id, it)| {
+            use alter_configs_request::*;
+            let configs = vec![make!(AlterableConfig, name: text("whittle.keep"), value: Some(text("9")))];
+            let resource = make!(AlterConfigsResource, resource_type: kind, resource_name: text(id), configs: configs);
+            case(v, &[(AlterConfigs, it)], make!(AlterConfigsRequest, resources: vec![resource]))
+        }).into(),
+        ApiKey::IncrementalAlterConfigs => CONFIGURED.map(|(kind, id, it)| case(v, &[(AlterConfigs, it)], super::audit::set_keep(kind, id, "8"))).into(),
+        ApiKey::CreatePartitions => {
+            let topics = vec![make!(create_partitions_request::CreatePartitionsTopic, name: topic(), count: 2, assignments: None)];
+            vec![case(v, &[(Alter, TOPIC)], make!(CreatePartitionsRequest, topics: topics))]
+        }
+        ApiKey::DescribeLogDirs => vec![case(v, &[(Describe, CLUSTER)], make!(DescribeLogDirsRequest, topics: None)).listing(TOPIC)],
+        ApiKey::DescribeAcls => vec![case(v, &[(Describe, CLUSTER)], DescribeAclsRequest::default())],
+        ApiKey::CreateAcls => vec![case(v, &[(Alter, CLUSTER)], make!(CreateAclsRequest, creations: vec![acl((All, CLUSTER)).with_permission_type(3)]))],
+        ApiKey::DeleteAcls => vec![case(v, &[(Alter, CLUSTER)], make!(DeleteAclsRequest, filters: vec![Default::default()]))],
+        ApiKey::DescribeUserScramCredentials => vec![case(v, &[(Describe, CLUSTER)], DescribeUserScramCredentialsRequest::default())],
+        ApiKey::AlterUserScramCredentials => {
+            let deletion = make!(alter_user_scram_credentials_request::ScramCredentialDeletion, name: text("eve"), mechanism: 1);
+            vec![case(v, &[(Alter, CLUSTER)], make!(AlterUserScramCredentialsRequest, deletions: vec![deletion]))]
+        }
+        ApiKey::ElectLeaders => {
+            let topics = vec![make!(elect_leaders_request::TopicPartitions, topic: topic(), partitions: vec![0])];
+            vec![case(v, &[(Alter, CLUSTER)], make!(ElectLeadersRequest, topic_partitions: Some(topics)))]
+        }
+        ApiKey::AlterPartitionReassignments => vec![case(v, &[(Alter, CLUSTER)], AlterPartitionReassignmentsRequest::default())],
+        ApiKey::ListPartitionReassignments => vec![case(v, &[(Describe, CLUSTER)], ListPartitionReassignmentsRequest::default())],
+        _ if OPEN.contains(&api) => vec![],
+        _ => panic!("{api:?} is served, so say here what it needs"),
+    }
+}
+
+/// The config APIs' codes and names for a topic and a broker, and whose ACLs guard them.
+const CONFIGURED: [(i8, &str, Resource); 2] = [(2, TOPIC.1, TOPIC), (4, "1", CLUSTER)];
+
+fn describe_configs(kind: i8, name: &str) -> DescribeConfigsRequest {
+    let resource = describe_configs_request::DescribeConfigsResource::default()
+        .with_resource_type(kind)
+        .with_resource_name(text(name))
+        .with_configuration_keys(None);
+    make!(DescribeConfigsRequest, resources: vec![resource])
+}
+
+fn commit() -> OffsetCommitRequest {
+    let topic = offset_commit_request::OffsetCommitRequestTopic::default()
+        .with_name(name(TOPIC.1))
+        .with_partitions(vec![Default::default()]);
+    make!(OffsetCommitRequest, group_id: GroupId(text(GROUP.1)), topics: vec![topic])
+}
+
+fn init_transactions() -> InitProducerIdRequest {
+    let id = Some(TransactionalId(text(TRANSACTION.1)));
+    make!(InitProducerIdRequest, transactional_id: id, transaction_timeout_ms: 60_000)
+}
+
+fn advertised(wire: &mut Wire) -> Vec<(ApiKey, RangeInclusive<i16>)> {
+    let rows = wire.call(0, &ApiVersionsRequest::default()).api_keys;
+    let key = |code| ApiKey::try_from(code).unwrap();
+    let rows = rows.iter();
+    rows.map(|row| (key(row.api_key), row.min_version..=row.max_version))
+        .collect()
+}
+
+/// All that a refused request could have changed.
+fn state(admin: &mut Wire) -> String {
+    let offsets = make!(OffsetFetchRequest, group_id: GroupId(text(GROUP.1)), topics: None);
+    let ids = vec![TransactionalId(text(TRANSACTION.1))];
+    format!(
+        "{:#?}",
+        (
+            admin.call(12, &make!(MetadataRequest, topics: None)),
+            admin.fetch(TOPIC.1, 0),
+            admin.call(4, &describe_configs(2, TOPIC.1)),
+            admin.call(0, &DescribeUserScramCredentialsRequest::default()),
+            admin.call(7, &offsets),
+            admin.call(
+                0,
+                &make!(DescribeTransactionsRequest, transactional_ids: ids)
+            ),
+        )
+    )
+}
+
+#[test]
+fn every_api_needs_each_of_its_acls_and_no_other() {
+    let mut secured = Secured::start(&[]);
+    let admin = &mut secured.admin;
+    admin.create_topic(OLD_TOPIC.1, 1, &[]);
+    admin.produce(TOPIC.1, RawBatch::of(&["first"]).seal());
+    eventually("the group and the transactional id exist", || {
+        admin.call(8, &commit()).topics[0].partitions[0].error_code == 0
+            && admin.call(4, &init_transactions()).error_code == 0
+    });
+    let (topic_id, before) = (admin.describe(TOPIC.1).topic_id, state(admin));
+    let mut all = Vec::new();
+    for (api, versions) in advertised(admin) {
+        for version in versions {
+            let own = cases(api, version, topic_id).into_iter();
+            all.extend(own.map(|case| (format!("{api:?} v{version}"), case)));
+        }
+    }
+    let (eve, mut faults) = (&mut secured.eve(), Vec::new());
+
+    for (label, case) in &all {
+        if !case.is_refused(eve) {
+            faults.push(format!("{label} is served without any ACL"));
+        }
+    }
+    for (label, case) in &all {
+        let everything: Vec<_> = case.needs.iter().map(|(_, on)| (All, *on)).collect();
+        for need in &case.needs {
+            secured.set_acls(&everything, &[*need]);
+            if !case.is_refused(eve) {
+                faults.push(format!("{label} is served without {need:?}"));
+            }
+        }
+    }
+    assert_eq!(faults, [""; 0]);
+    assert_eq!(state(&mut secured.admin), before);
+
+    for (label, case) in &all {
+        secured.set_acls(&case.needs, &[]);
+        if case.is_refused(eve) {
+            faults.push(format!("{label} is refused with {:?}", case.needs));
+        }
+    }
+    assert_eq!(faults, [""; 0]);
+}
+
+#[test]
+fn no_api_is_served_before_a_login() {
+    let mut secured = Secured::start(&[]);
+    let before_login = |api: &ApiKey| OPEN[..3].contains(api);
+    let mut refused = 0.0;
+    for (api, versions) in advertised(&mut secured.admin) {
+        if !before_login(&api) {
+            let mut frame = [0, 0, 0, 64].to_vec();
+            frame.extend([api as i16, *versions.end()].map(i16::to_be_bytes).concat());
+            // The body never comes, so only a refusal that does not wait for it is counted.
+            let mut stranger = secured.stranger();
+            stranger.stream.write_all(&frame).unwrap();
+            assert!(stranger.is_closed(), "{api:?}");
+            refused += 1.0;
+        }
+    }
+    let closed = "whittle_connections_closed_total";
+    eventually("each was closed as refused", || {
+        secured.broker.metric(closed, "\"refused\"") == refused
+    });
+}
