@@ -15,6 +15,7 @@ mod lifetime;
 mod model;
 mod partition;
 mod record;
+mod replication;
 mod runtime;
 mod security;
 #[cfg(test)]

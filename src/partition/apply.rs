@@ -16,13 +16,20 @@ use crate::storage::{FrameHeader, Frames, Seek, StorageError};
 
 impl Partition {
     pub(super) async fn keep_applying(self: Rc<Self>) {
-        let has_work = || match self.check_open() {
-            Ok(()) => (self.committed() > self.done.get()).then_some(Ok(())),
-            Err(error) => Some(Err(error)),
-        };
+        let group_version = || self.group.as_ref().map(|group| group.version());
+        let mut seen = group_version();
         let error = loop {
+            let has_work = || match self.check_open() {
+                Ok(()) => (self.committed() > self.done.get() || group_version() != seen)
+                    .then_some(Ok(())),
+                Err(error) => Some(Err(error)),
+            };
             if let Err(error) = self.log.progress.until(has_work).await {
                 break error;
+            }
+            if std::mem::replace(&mut seen, group_version()) != seen {
+                self.upkeep.look_again();
+                self.changed.notify();
             }
             if let Err(error) = self.apply_committed().await {
                 break error;
@@ -36,7 +43,10 @@ impl Partition {
     }
 
     fn committed(&self) -> LogIndex {
-        self.log.durable().index
+        match &self.group {
+            Some(group) => group.committed(),
+            None => self.log.durable().index,
+        }
     }
 
     /// Applies what is committed now. After an error the state is between entries no more, so
@@ -126,11 +136,11 @@ impl Partition {
     ) -> Result<(), StorageError> {
         match entry {
             Entry::Batch(batch, markers) => self.settle_batch(frame, batch, markers).await?,
-            Entry::Command(Command::SetRules(rules)) => {
+            Entry::Command(Command::SetRules { rules, .. }) => {
                 self.state.borrow_mut().lifetimes.set_rules(rules.clone());
                 self.rebuild_key_index().await?;
             }
-            Entry::Command(_) | Entry::Other => {}
+            Entry::Command(_) | Entry::Members(_) | Entry::Empty => {}
         }
         self.state.borrow_mut().settled = Position::after(frame);
         if self.state.borrow().lifetimes.is_indexed() {

@@ -24,7 +24,7 @@ pub struct Checkpoints {
     unsaved_bytes: Cell<u64>,
     unsaved_since_ms: Cell<Option<i64>>,
     is_requested: Cell<bool>,
-    writing: Turn,
+    pub writing: Turn,
 }
 
 /// Index entries on their way to disk, and the records that were live when they were taken.
@@ -73,14 +73,22 @@ impl Checkpoints {
     }
 }
 
+/// The runs of the key index, or `None` if it must be made again from the log.
+pub type Runs = Option<Vec<RunInfo>>;
+
 /// The state that a log's checkpoint holds, or that of an empty partition.
-pub fn restore(log: &Log, saved: Option<&[u8]>) -> Result<(State, Vec<RunInfo>), StorageError> {
+pub fn restore(log: &Log, saved: Option<&[u8]>) -> Result<(State, Runs), StorageError> {
     let Some(saved) = saved else {
         let random = || log.store().scheduler.random();
-        return Ok((State::new(DigestSeed(random(), random())), Vec::new()));
+        return Ok((State::new(DigestSeed(random(), random())), Some(Vec::new())));
     };
     let unreadable = |_| StorageError::damaged(log.dir(), 0, "its checkpoint cannot be read");
     postcard::from_bytes(saved).map_err(unreadable)
+}
+
+/// What a checkpoint holds of a serialised [`State`] that came without its key index.
+pub fn without_key_index(state: Vec<u8>) -> Vec<u8> {
+    blob::serialize(&Runs::None, state)
 }
 
 impl Partition {
@@ -102,7 +110,8 @@ impl Partition {
         drop(between_entries);
 
         let save = async {
-            runs.extend(self.save_keys(unsaved).await?);
+            let new_run = self.save_keys(unsaved).await?;
+            runs.iter_mut().for_each(|runs| runs.extend(new_run));
             drop(saving_keys);
             let state = blob::serialize(&runs, state);
             self.log.checkpoint(draft, &state).await?;

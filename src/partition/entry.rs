@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::lifetime::{Cleaning, Marker, Rules};
 use crate::model::{Offset, Producer};
 use crate::record::{Batch, BatchError, BatchHeader};
+use crate::replication::Members;
 use crate::storage::{Frame, FrameHeader, StoredFrame};
 
 const BATCH: u8 = 0;
@@ -24,7 +25,11 @@ pub enum Command {
     RetainFrom {
         start: Offset,
     },
-    SetRules(Option<Rules>),
+    /// `version` is that of the topic's metadata in a cluster, and 0 on a single node.
+    SetRules {
+        rules: Option<Rules>,
+        version: u64,
+    },
     /// The records below are now older than `min.compaction.lag.ms`.
     Mature {
         below: Offset,
@@ -43,8 +48,9 @@ pub enum Command {
 pub enum Entry {
     Batch(Batch, Vec<Marker>),
     Command(Command),
-    /// Belongs to the layer below.
-    Other,
+    Members(Members),
+    /// Opens a leader's term.
+    Empty,
 }
 
 impl Entry {
@@ -58,7 +64,10 @@ impl Entry {
             Some((&COMMAND, rest)) => postcard::from_bytes(rest)
                 .map(Self::Command)
                 .map_err(unreadable),
-            _ => Ok(Self::Other),
+            Some(_) => Members::decode(&frame.payload)
+                .map(Self::Members)
+                .ok_or(BatchError::Malformed("an entry is of an unknown kind")),
+            None => Ok(Self::Empty),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::catch_up::CatchingUp;
 use super::checkpoint::{self, Checkpoints};
 use super::cleaner::Upkeep;
 use super::key_index::KeyIndex;
@@ -12,9 +13,11 @@ use super::shared::Shared;
 use super::state::{State, Watermarks};
 use super::write::Sequencer;
 use crate::model::{
-    ApiError, ErrorCode, LeaderEpoch, LogConfig, LogIndex, Offset, PartitionKey, PartitionName,
+    ApiError, ErrorCode, LeaderEpoch, LogConfig, LogIndex, NodeId, Offset, PartitionKey,
+    PartitionName,
 };
 use crate::record::BatchError;
+use crate::replication::{Assignment, Envelope, Group, Note, Replication};
 use crate::runtime::{Signal, Turn};
 use crate::storage::{Log, StorageError};
 
@@ -48,6 +51,9 @@ pub struct Partition {
     pub(super) config: RefCell<Arc<LogConfig>>,
     pub(super) shared: Rc<Shared>,
     pub(super) log: Rc<Log>,
+    /// `None` on a single node, where an entry is committed once it is durable.
+    pub(super) group: Option<Rc<Group>>,
+    pub(super) catching_up: CatchingUp,
     pub(super) state: RefCell<State>,
     pub(super) keys: KeyIndex,
     pub(super) sequencer: RefCell<Sequencer>,
@@ -69,12 +75,22 @@ impl Partition {
     pub(super) async fn open(
         shared: Rc<Shared>,
         spec: &PartitionSpec,
+        replica: Option<(Rc<Replication>, Assignment)>,
     ) -> Result<Rc<Self>, StorageError> {
         let dir = shared.store.root.join(directory_name(spec.key));
         let (log, saved) = Log::open(shared.store.clone(), dir).await?;
         log.set_segment_bytes(spec.config.segment_bytes);
         let (state, runs) = checkpoint::restore(&log, saved.as_deref())?;
-        let keys = KeyIndex::open(&log, shared.key_memory.clone(), &runs).await?;
+        let runs = runs.or((!state.lifetimes.is_indexed()).then(Vec::new));
+        let keys = KeyIndex::open(&log, shared.key_memory.clone(), runs.as_deref()).await?;
+        let mut group = None;
+        if let Some((host, assignment)) = replica {
+            let (place, applied) = (
+                (spec.key, assignment),
+                (state.applied.index, state.members.clone()),
+            );
+            group = Some(Group::open(host, log.clone(), place, applied, spec.internal).await?);
+        }
         let partition = Rc::new(Self {
             name: spec.name.clone(),
             internal: spec.internal,
@@ -84,6 +100,8 @@ impl Partition {
             state: RefCell::new(state),
             shared,
             log,
+            group,
+            catching_up: CatchingUp::default(),
             keys,
             sequencer: RefCell::default(),
             upkeep: Upkeep::default(),
@@ -93,10 +111,12 @@ impl Partition {
             tasks: Cell::new(0),
             last_complaint_ms: Cell::new(None),
         });
-        partition.apply_committed().await?;
+        if let Err(error) = partition.apply_committed().await {
+            partition.close().await;
+            return Err(error);
+        }
         // These were counted when they first ended.
         partition.state.borrow_mut().lifetimes.take_counts();
-        partition.start_sequencing();
         partition.spawn(partition.clone().keep_applying());
         Ok(partition)
     }
@@ -126,6 +146,9 @@ impl Partition {
     /// Refuses all that is pending or to come. When it returns, nothing touches the files any more.
     pub(super) async fn close(&self) {
         self.log.close().await;
+        if let Some(group) = &self.group {
+            group.close().await;
+        }
         self.changed.notify();
         let is_idle = || (self.tasks.get() == 0).then_some(());
         self.changed.until(is_idle).await;
@@ -153,11 +176,40 @@ impl Partition {
         &self.changed
     }
 
-    /// The epoch in which this node leads the partition, if it may serve clients.
-    pub fn leader_epoch(&self) -> Result<LeaderEpoch, ApiError> {
+    /// Fails once the partition has failed or closed. Its successor, if any, must then be looked up.
+    pub fn check_alive(&self) -> Result<(), ApiError> {
         self.check_open()
-            .map_err(|error| refusal(&self.name, &error))?;
-        Ok(LeaderEpoch(0))
+            .map_err(|error| refusal(&self.name, &error))
+    }
+
+    /// The epoch in which this node leads the partition, if it may serve reads.
+    pub fn leader_epoch(&self) -> Result<LeaderEpoch, ApiError> {
+        self.epoch_by(Group::reading_epoch)
+    }
+
+    pub(super) fn epoch_by(
+        &self,
+        ask: fn(&Group, LogIndex) -> Option<LeaderEpoch>,
+    ) -> Result<LeaderEpoch, ApiError> {
+        self.check_alive()?;
+        let Some(group) = &self.group else {
+            return Ok(LeaderEpoch(0));
+        };
+        ask(group, self.done.get()).ok_or_else(not_leader)
+    }
+
+    pub(super) fn receive(self: &Rc<Self>, from: NodeId, Envelope { note, frames, .. }: Envelope) {
+        let Some(group) = self.group.clone().filter(|_| self.check_open().is_ok()) else {
+            return;
+        };
+        // The last of the reserve is for the checkpoints that free space.
+        let is_full =
+            !self.internal && self.shared.store.free_bytes() < self.shared.min_free_bytes / 4;
+        match note {
+            Note::Raft(_) if is_full && !frames.is_empty() => {}
+            Note::Raft(note) => group.receive(from, note, &frames),
+            Note::CatchUp(note) => self.hear_catch_up(group, from, note, frames),
+        }
     }
 
     /// How many records a consumer at this offset has yet to be given.
@@ -194,7 +246,7 @@ impl Partition {
 
     /// Logs and counts a fault of the disk, and gives what to tell the client.
     pub(super) fn complain(&self, error: StorageError) -> ApiError {
-        if !matches!(error, StorageError::Closed) {
+        if error.is_fault() {
             self.shared.storage_errors.add(1);
             let is_news = error.is_damage() && !self.is_damaged.replace(true);
             let now_ms = self.shared.now_ms();
@@ -217,9 +269,16 @@ impl Partition {
     }
 }
 
+pub(super) fn not_leader() -> ApiError {
+    ApiError::new(
+        ErrorCode::NotLeaderOrFollower,
+        "this broker does not lead the partition",
+    )
+}
+
 pub(super) fn refusal(name: &PartitionName, error: &StorageError) -> ApiError {
     match error {
-        StorageError::Closed => {
+        StorageError::Closed | StorageError::Replaced => {
             ApiError::new(ErrorCode::NotLeaderOrFollower, format!("{name} is closed"))
         }
         _ => ApiError::new(

@@ -13,9 +13,7 @@ impl Partitions {
         let (now_ms, slots) = (shared.now_ms(), self.slots.borrow());
         let mut oldest_ended_ms = now_ms;
         for slot in slots.values() {
-            let failure = slot
-                .failure()
-                .filter(|error| !matches!(error, StorageError::Closed));
+            let failure = slot.failure().filter(StorageError::is_fault);
             let has_bad_reads = slot.partition().is_some_and(|p| p.is_damaged.get());
             offline += u64::from(failure.is_some());
             damaged += u64::from(has_bad_reads || failure.is_some_and(|error| error.is_damage()));

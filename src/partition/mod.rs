@@ -5,6 +5,7 @@
 //! checkpoint. Whatever needs a clock or a scan is decided by the `cleaner`, and appended as a command.
 
 mod apply;
+mod catch_up;
 mod checkpoint;
 mod cleaner;
 mod entry;

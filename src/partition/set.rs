@@ -11,12 +11,14 @@ use super::cleaner::{Cleaner, TICK_MS};
 use super::handle::{directory_name, parse_directory_name, refusal};
 use super::shared::{Resources, Shared};
 use super::{Partition, PartitionSpec};
-use crate::model::{ApiError, ErrorCode, PartitionKey};
+use crate::model::{ApiError, ErrorCode, NodeId, PartitionKey};
+use crate::replication::{Assignment, Envelope, Replication};
 use crate::runtime::{Pacer, Turn};
 use crate::storage::StorageError;
 
 /// How long a partition stays down after an I/O error, before it is recovered again.
 const REOPEN_MS: i64 = 1_000;
+const MAX_QUEUED_BYTES: u64 = 16 << 20;
 const CLOSES_AT_ONCE: usize = 32;
 
 /// Lives on one shard.
@@ -33,6 +35,8 @@ pub(super) struct Slot {
     pub spec: RefCell<PartitionSpec>,
     /// [`StorageError::Closed`] before it is first opened, and once it is removed.
     pub current: RefCell<Result<Rc<Partition>, StorageError>>,
+    /// Set in a cluster.
+    replica: RefCell<Option<(Rc<Replication>, Assignment)>>,
     /// Opening, closing and removing take turns.
     changing: Turn,
     reopen_at_ms: Cell<i64>,
@@ -74,6 +78,38 @@ impl Partitions {
     /// Recovers the partition, or gives one that is open its new config. One that cannot be
     /// opened stays known, and refuses every request.
     pub async fn open(&self, spec: PartitionSpec) {
+        self.open_slot(spec, None).await;
+    }
+
+    /// As [`Self::open`], for a node of a cluster. It also takes a new assignment.
+    pub async fn open_replica(
+        &self,
+        spec: PartitionSpec,
+        host: &Rc<Replication>,
+        assignment: Assignment,
+    ) {
+        self.open_slot(spec, Some((host.clone(), assignment))).await;
+    }
+
+    /// Takes what the partition's replica on another node has sent.
+    pub fn receive(&self, from: NodeId, envelope: Envelope) {
+        let slot = self.slots.borrow().get(&envelope.key).cloned();
+        if let Some(partition) = slot.and_then(|slot| slot.partition()) {
+            partition.receive(from, envelope);
+        }
+    }
+
+    /// Waits while the disk is behind with the frames that have arrived already.
+    pub async fn room_for_frames(&self) {
+        while self.shared.store.queued_bytes() > MAX_QUEUED_BYTES {
+            self.shared
+                .scheduler()
+                .sleep(Duration::from_millis(1))
+                .await;
+        }
+    }
+
+    async fn open_slot(&self, spec: PartitionSpec, replica: Option<(Rc<Replication>, Assignment)>) {
         let slot = self
             .slots
             .borrow_mut()
@@ -82,12 +118,14 @@ impl Partitions {
                 Rc::new(Slot {
                     spec: RefCell::new(spec.clone()),
                     current: RefCell::new(Err(StorageError::Closed)),
+                    replica: RefCell::default(),
                     changing: Turn::default(),
                     reopen_at_ms: Cell::new(0),
                 })
             })
             .clone();
         slot.spec.replace(spec);
+        slot.replica.replace(replica);
         let turn = slot.changing.take().await;
         if matches!(slot.failure(), Some(StorageError::Closed)) {
             self.recover(&slot).await;
@@ -95,6 +133,10 @@ impl Partitions {
         drop(turn);
         if let Some(partition) = slot.partition() {
             let config = slot.spec.borrow().config.clone();
+            let replica = slot.replica.borrow().clone();
+            if let Some((group, (_, assignment))) = partition.group.as_ref().zip(replica) {
+                group.assign(assignment);
+            }
             // A partition that cannot take a change of rule now takes it before its next batch.
             partition.configure(config).await.ok();
         }
@@ -102,14 +144,18 @@ impl Partitions {
 
     /// The caller has the slot's turn.
     async fn recover(&self, slot: &Rc<Slot>) {
-        let spec = slot.spec.borrow().clone();
-        let known = self.slots.borrow().get(&spec.key).cloned();
+        let key = slot.spec.borrow().key;
+        let known = self.slots.borrow().get(&key).cloned();
         if self.is_closed.get() || !known.is_some_and(|known| Rc::ptr_eq(&known, slot)) {
             return;
         }
         slot.close(slot.failure().unwrap_or(StorageError::Closed))
             .await;
-        let opened = Partition::open(self.shared.clone(), &spec).await;
+        let (spec, replica) = (slot.spec.borrow().clone(), slot.replica.borrow().clone());
+        let opened = Partition::open(self.shared.clone(), &spec, replica).await;
+        if let (Ok(_), Some((_, assignment))) = (&opened, &mut *slot.replica.borrow_mut()) {
+            assignment.may_found = false;
+        }
         match &opened {
             Err(error) if error.is_damage() => tracing::error!(
                 partition = %spec.name,
@@ -210,7 +256,9 @@ impl Partitions {
         for slot in self.slots.borrow().values() {
             match slot.failure() {
                 None => open.extend(slot.partition()),
-                Some(StorageError::Io { .. }) if now_ms >= slot.reopen_at_ms.get() => {
+                Some(StorageError::Io { .. } | StorageError::Replaced)
+                    if now_ms >= slot.reopen_at_ms.get() =>
+                {
                     slot.reopen_at_ms.set(i64::MAX);
                     self.reopen(slot.clone());
                 }

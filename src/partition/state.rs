@@ -13,6 +13,7 @@ use super::transactions::{Position, Transactions};
 use crate::lifetime::{DigestSeed, Keyed, Lifetimes, Marker, Rules};
 use crate::model::{LogIndex, Offset};
 use crate::record::{self, Batch, BatchError, BatchHeader, MAX_INFLATED_BYTES};
+use crate::replication::Members;
 use crate::storage::FrameHeader;
 
 /// The edges of a partition, in rising order.
@@ -48,9 +49,13 @@ pub struct State {
     pub latest_rules: Option<Rules>,
     /// When they were logged. An older tombstone may only have begun to act then.
     pub rules_changed_ms: i64,
+    /// Of the metadata that they came from.
+    pub rules_version: u64,
     last_first_rule: LogIndex,
     /// The last entry with markers or a change of rule. Without rules, no other needs settling.
     last_to_settle: LogIndex,
+    /// The Raft group, if it has ever changed.
+    pub members: Option<Members>,
     pub producers: Producers,
     pub transactions: Transactions,
     pub lifetimes: Lifetimes,
@@ -65,6 +70,8 @@ impl State {
             unheld_watermark: Offset(0),
             latest_rules: None,
             rules_changed_ms: 0,
+            rules_version: 0,
+            members: None,
             last_first_rule: LogIndex(0),
             last_to_settle: LogIndex(0),
             producers: Producers::default(),
@@ -88,7 +95,8 @@ impl State {
         match entry {
             Entry::Batch(batch, markers) => self.apply_batch(frame, batch, markers)?,
             Entry::Command(command) => self.apply_command(frame, command),
-            Entry::Other => {}
+            Entry::Members(members) => self.members = Some(members.clone()),
+            Entry::Empty => {}
         }
         self.applied = Position::after(frame);
         Ok(())
@@ -151,7 +159,8 @@ impl State {
                 self.transactions
                     .forget_cleaned(|o| cleaning.ended.contains(o));
             }
-            Command::SetRules(rules) => {
+            Command::SetRules { rules, version } => {
+                self.rules_version = *version;
                 self.latest_rules.clone_from(rules);
                 self.rules_changed_ms = now_ms;
                 self.last_to_settle = frame.index;

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use super::Partition;
 use super::entry;
+use super::transactions::Position;
 use crate::lifetime::Verdict;
-use crate::model::Offset;
+use crate::model::{LogIndex, Offset};
 use crate::record::{Batch, Edit, MAX_INFLATED_BYTES, Record};
 use crate::runtime::Pacer;
-use crate::storage::{Frames, Seek, StorageError, StoredFrame};
+use crate::storage::{Frame, Frames, Seek, StorageError, StoredFrame};
 
 /// How far ahead the share of live records is judged.
 const SAMPLE: i64 = 1 << 14;
@@ -71,7 +72,58 @@ impl Walk<'_> {
     }
 }
 
+/// The frames in a range that a log cannot do without: the live records of settled entries, and
+/// every later entry as it is, since its markers have yet to run.
+pub struct Needed<'a> {
+    settled: Walk<'a>,
+    /// The entries after the start, up to and with the end.
+    unsettled: Range<LogIndex>,
+    frames: Frames,
+}
+
+impl Needed<'_> {
+    pub async fn next(&mut self) -> Result<Option<Frame>, StorageError> {
+        let partition = self.settled.partition;
+        while let Some(frame) = self.settled.next_paced().await? {
+            partition
+                .shared
+                .cleaner_read_bytes
+                .add(frame.payload.len() as u64);
+            if partition.verdict(&frame) == Verdict::AsStored {
+                return Ok(Some(frame.into()));
+            }
+            if let Some(batch) = partition.survivors(&frame)? {
+                return Ok(Some(entry::batch_frame(frame.header, &batch, &[])));
+            }
+        }
+        if self.unsettled.is_empty() {
+            return Ok(None);
+        }
+        if self.frames.is_empty() {
+            let next = Seek::Index(self.unsettled.start.next());
+            self.frames = partition.log.read(next, usize::MAX).await?;
+        }
+        let frame = self
+            .frames
+            .next()
+            .filter(|frame| frame.header.index <= self.unsettled.end);
+        self.unsettled.start = frame
+            .as_ref()
+            .map_or(self.unsettled.end, |frame| frame.header.index);
+        Ok(frame.map(Frame::from))
+    }
+}
+
 impl Partition {
+    pub(super) fn needed(&self, Range { start, end }: Range<Position>) -> Needed<'_> {
+        let settled = self.state.borrow().settled;
+        Needed {
+            settled: self.walk(start.offset..end.offset.min(settled.offset), usize::MAX),
+            unsettled: start.index.max(settled.index)..end.index,
+            frames: Frames::default(),
+        }
+    }
+
     /// `want_bytes` is how much the caller means to go through.
     pub(super) fn walk(&self, offsets: Range<Offset>, want_bytes: usize) -> Walk<'_> {
         Walk {

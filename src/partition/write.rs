@@ -10,6 +10,7 @@ use bytes::Bytes;
 
 use super::Partition;
 use super::entry::{self, Command};
+use super::handle::not_leader;
 use super::intake::Prepared;
 use super::producers::{InFlight, ProducerState, Step};
 use crate::lifetime::Rules;
@@ -17,7 +18,8 @@ use crate::model::{
     ApiError, Codec, ErrorCode, LeaderEpoch, LogConfig, LogIndex, Offset, Producer,
 };
 use crate::record::{self, BatchBuilder};
-use crate::storage::FrameHeader;
+use crate::replication::Group;
+use crate::storage::{Frame, FrameHeader};
 
 /// The largest batch with markers that is still taken when the disk is nearly full.
 const RESERVE_BATCH_BYTES: usize = 64 << 10;
@@ -32,10 +34,14 @@ pub struct Produced {
 /// The state as it will be once every entry in flight is applied, as far as a write depends on it.
 #[derive(Default)]
 pub struct Sequencer {
+    /// The leadership that the rest belongs to.
+    epoch: Option<LeaderEpoch>,
     pub producers: InFlight,
-    pub rules: Option<Rules>,
-    /// Counts changes of rule.
-    pub rules_version: u64,
+    rules: Option<Rules>,
+    /// Of the metadata that the rules came from.
+    rules_version: u64,
+    /// Counts changes of rule and of leader.
+    pub generation: u64,
 }
 
 /// A place in the log, and the leadership under which it was given.
@@ -43,6 +49,8 @@ pub struct Sequencer {
 pub(super) struct Ticket {
     epoch: LeaderEpoch,
     index: LogIndex,
+    /// How many replicas must have it, where that is more than a majority.
+    copies: usize,
 }
 
 impl Partition {
@@ -118,7 +126,7 @@ impl Partition {
         before: Option<Offset>,
     ) -> impl Future<Output = Result<Offset, ApiError>> + use<> {
         let sequence = || {
-            self.leader_epoch()?;
+            self.writing_epoch()?;
             let (name, marks) = (&self.name, self.marks());
             let before = before.unwrap_or(marks.high_watermark);
             if !self.config().delete {
@@ -156,35 +164,57 @@ impl Partition {
         Ok(())
     }
 
-    /// Whether the log lacks the config's rules. An empty log gets them with its first batch.
+    /// Whether this leader's log lacks the config's rules. An empty one gets them with its first batch.
     pub(super) fn has_stale_rules(&self) -> bool {
-        self.log.accepted().index > LogIndex(0)
-            && !Rules::match_config(
-                self.sequencer.borrow().rules.as_ref(),
-                &self.config.borrow(),
-            )
+        self.writing_epoch().is_ok()
+            && self.log.accepted().end_offset > Offset(0)
+            && self.has_newer_rules()
+    }
+
+    /// A new leader may be behind with its metadata, and must not bring back an older rule.
+    fn has_newer_rules(&self) -> bool {
+        let sequencer = self.sequencer.borrow();
+        !Rules::match_config(sequencer.rules.as_ref(), &self.config.borrow())
+            && self.config_version() >= sequencer.rules_version
+    }
+
+    fn config_version(&self) -> u64 {
+        self.group
+            .as_ref()
+            .map_or(0, |group| group.assignment_version())
     }
 
     pub(super) fn sequence_rules(&self) -> Result<(), ApiError> {
-        let config = self.config.borrow();
-        if !Rules::match_config(self.sequencer.borrow().rules.as_ref(), &config) {
-            let rules = Rules::of(&config);
-            self.sequence_command(&Command::SetRules(rules.clone()))?;
+        self.writing_epoch()?;
+        if self.has_newer_rules() {
+            let (rules, version) = (Rules::of(&self.config.borrow()), self.config_version());
+            self.sequence_command(&Command::SetRules {
+                rules: rules.clone(),
+                version,
+            })?;
             let mut sequencer = self.sequencer.borrow_mut();
-            sequencer.rules = rules;
-            sequencer.rules_version += 1;
+            (sequencer.rules, sequencer.rules_version) = (rules, version);
+            sequencer.generation += 1;
         }
         Ok(())
     }
 
-    /// Starts from the applied state, with no entry in flight.
-    pub(super) fn start_sequencing(&self) {
+    /// The epoch in which this node takes writes. In a new one the sequencer starts from the
+    /// applied state, since no write is in flight yet.
+    pub(super) fn writing_epoch(&self) -> Result<LeaderEpoch, ApiError> {
+        let epoch = self.epoch_by(Group::writing_epoch)?;
         let mut sequencer = self.sequencer.borrow_mut();
-        sequencer.producers.clear();
-        sequencer
-            .rules
-            .clone_from(&self.state.borrow().latest_rules);
-        sequencer.rules_version += 1;
+        if sequencer.epoch != Some(epoch) {
+            let state = self.state.borrow();
+            *sequencer = Sequencer {
+                epoch: Some(epoch),
+                producers: InFlight::default(),
+                rules: state.latest_rules.clone(),
+                rules_version: state.rules_version,
+                generation: sequencer.generation + 1,
+            };
+        }
+        Ok(epoch)
     }
 
     pub(super) async fn command(&self, command: Command) -> Result<(), ApiError> {
@@ -195,13 +225,20 @@ impl Partition {
     fn sequence_batch(&self, prepared: &Prepared) -> Result<(Ticket, (Offset, i64)), ApiError> {
         let (batch, header) = (&prepared.batch, &prepared.batch.header);
         self.sequence_rules()?;
-        let mut place = self.next_place(header.record_count as u32)?;
+        let place = self.next_place(header.record_count as u32)?;
+        let copies = self.copies_needed(ErrorCode::NotEnoughReplicas)?;
         let step = Step::Batch(header, place.base_offset);
         let mut producer = None;
         if let Some(sender) = header.producer() {
             let state = self.producer_state(sender.id)?;
             if let Some(first) = state.retried(header) {
-                return Ok((self.barrier()?, (first.base_offset, first.max_timestamp)));
+                return Ok((
+                    Ticket {
+                        copies,
+                        ..self.barrier()?
+                    },
+                    (first.base_offset, first.max_timestamp),
+                ));
             }
             state.check(sender, step)?;
             producer = Some((sender, state));
@@ -211,8 +248,28 @@ impl Partition {
         if let Some((sender, state)) = producer {
             self.note_in_flight(sender, state, step, &place);
         }
-        place = self.enqueue(entry::batch_frame(place, batch, &prepared.markers));
-        Ok((ticket(&place), (place.base_offset, header.max_timestamp)))
+        let ticket = self.enqueue(entry::batch_frame(place, batch, &prepared.markers));
+        Ok((
+            Ticket { copies, ..ticket },
+            (place.base_offset, header.max_timestamp),
+        ))
+    }
+
+    /// `min.insync.replicas`, which as in Kafka asks for no more replicas than there are.
+    fn copies_needed(&self, code: ErrorCode) -> Result<usize, ApiError> {
+        let wanted = self.config.borrow().min_insync_replicas;
+        let Some(group) = self.group.as_ref().filter(|_| wanted > 1) else {
+            return Ok(0);
+        };
+        let (in_sync, voters) = group.in_sync_count();
+        if in_sync < wanted.min(voters) {
+            let message = format!(
+                "{} has {in_sync} replica(s) in sync, and min.insync.replicas is {wanted}",
+                self.name
+            );
+            return Err(ApiError::new(code, message));
+        }
+        Ok(wanted)
     }
 
     fn sequence_step(
@@ -220,7 +277,7 @@ impl Partition {
         producer: Producer,
         step: Step,
         offset_count: u32,
-        frame: impl FnOnce(FrameHeader) -> crate::storage::Frame,
+        frame: impl FnOnce(FrameHeader) -> Frame,
     ) -> Result<(Ticket, ()), ApiError> {
         let place = self.next_place(offset_count)?;
         let state = match step {
@@ -233,25 +290,32 @@ impl Partition {
             return Ok((self.barrier()?, ()));
         }
         self.note_in_flight(producer, state, step, &place);
-        Ok((ticket(&self.enqueue(frame(place))), ()))
+        Ok((self.enqueue(frame(place)), ()))
     }
 
     fn sequence_command(&self, command: &Command) -> Result<Ticket, ApiError> {
         let frame = entry::command_frame(self.next_place(0)?, command);
-        Ok(ticket(&self.enqueue(frame)))
+        Ok(self.enqueue(frame))
     }
 
-    fn enqueue(&self, frame: crate::storage::Frame) -> FrameHeader {
-        let header = frame.header;
-        self.log.append(frame);
-        header
+    fn enqueue(&self, frame: Frame) -> Ticket {
+        let ticket = Ticket {
+            epoch: frame.header.term,
+            index: frame.header.index,
+            copies: 0,
+        };
+        match &self.group {
+            Some(group) => group.propose(&frame),
+            None => self.log.append(frame),
+        }
+        ticket
     }
 
     fn next_place(&self, offset_count: u32) -> Result<FrameHeader, ApiError> {
         let tip = self.log.accepted();
         Ok(FrameHeader {
             index: tip.index.next(),
-            term: self.leader_epoch()?,
+            term: self.writing_epoch()?,
             base_offset: tip.end_offset,
             offset_count,
             append_time_ms: self.shared.now_ms().max(tip.append_time_ms),
@@ -263,7 +327,8 @@ impl Partition {
     /// The place of the last write so far.
     fn barrier(&self) -> Result<Ticket, ApiError> {
         Ok(Ticket {
-            epoch: self.leader_epoch()?,
+            epoch: self.writing_epoch()?,
+            copies: 0,
             index: self.log.accepted().index,
         })
     }
@@ -331,18 +396,40 @@ impl Partition {
     }
 
     async fn applied(&self, ticket: Ticket) -> Result<(), ApiError> {
-        let outcome = || match self.done.get() >= ticket.index {
-            true => Some(Ok(())),
-            false => self.leader_epoch().err().map(Err),
-        };
-        let _ = ticket.epoch;
-        self.changed.until(outcome).await
+        self.changed
+            .until(|| self.outcome(ticket).transpose())
+            .await
     }
-}
 
-fn ticket(place: &FrameHeader) -> Ticket {
-    Ticket {
-        epoch: place.term,
-        index: place.index,
+    /// `None` while the write is still on its way. An error does not say that it was not stored.
+    fn outcome(
+        &self,
+        Ticket {
+            epoch,
+            index,
+            copies,
+        }: Ticket,
+    ) -> Result<Option<()>, ApiError> {
+        let is_done = self.done.get() >= index;
+        let Some(group) = &self.group else {
+            return if is_done {
+                Ok(Some(()))
+            } else {
+                self.check_alive().map(|()| None)
+            };
+        };
+        // A write that was committed stands, whoever leads now.
+        let stands = self.log.term_at(index) == Some(epoch) && group.committed() >= index;
+        if stands && is_done && group.has_copies(index, copies) {
+            return Ok(Some(()));
+        }
+        self.check_alive()?;
+        match group.leads_in(epoch) {
+            true if is_done => self
+                .copies_needed(ErrorCode::NotEnoughReplicasAfterAppend)
+                .map(|_| None),
+            false if is_done || !stands => Err(not_leader()),
+            _ => Ok(None),
+        }
     }
 }

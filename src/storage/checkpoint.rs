@@ -102,8 +102,7 @@ impl Log {
     /// One runs at a time, in the order of their drafts.
     pub async fn checkpoint(&self, draft: Draft, state: &[u8]) -> Result<(), StorageError> {
         self.create_dir().await?;
-        let bytes = blob::encode(MAGIC, &(&draft.manifest, Raw(state)));
-        blob::replace(&self.store, &self.dir.join(FILE_NAME), &bytes).await?;
+        write(self, &draft.manifest, state).await?;
         for segment in draft.retired {
             segment.remove_files(&self.store).await?;
             let retired = &mut self.state.borrow_mut().retired;
@@ -126,6 +125,11 @@ impl Serialize for Raw<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_bytes(self.0)
     }
+}
+
+pub async fn write(log: &Log, manifest: &Manifest, state: &[u8]) -> Result<(), StorageError> {
+    let bytes = blob::encode(MAGIC, &(manifest, Raw(state)));
+    blob::replace(&log.store, &log.dir.join(FILE_NAME), &bytes).await
 }
 
 /// The manifest and the state in a log's checkpoint.

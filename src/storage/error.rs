@@ -24,6 +24,8 @@ pub enum StorageError {
     TooNew { path: PathBuf, version: u32 },
     #[error("the log is closed")]
     Closed,
+    #[error("the log has been replaced by its leader's, and must be opened again")]
+    Replaced,
 }
 
 impl StorageError {
@@ -38,6 +40,11 @@ impl StorageError {
     /// Whether trying again cannot help.
     pub fn is_damage(&self) -> bool {
         matches!(self, Self::Damaged { .. } | Self::TooNew { .. })
+    }
+
+    /// Whether anything has gone wrong.
+    pub fn is_fault(&self) -> bool {
+        !matches!(self, Self::Closed | Self::Replaced)
     }
 
     pub fn is_not_found(&self) -> bool {

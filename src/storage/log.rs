@@ -148,6 +148,18 @@ impl Log {
         Ref::map(self.state.borrow(), |state| &state.terms[..])
     }
 
+    /// Known for every entry that there has been, swept or not.
+    pub fn term_at(&self, index: LogIndex) -> Option<LeaderEpoch> {
+        let terms = self.terms();
+        let begun = &terms[..terms.partition_point(|start| start.index <= index)];
+        begun.last().map(|start| start.term)
+    }
+
+    /// Every entry after this one is stored as it was appended.
+    pub fn swept_through(&self) -> LogIndex {
+        self.state.borrow().swept_through
+    }
+
     pub fn segment_bytes(&self) -> u64 {
         self.segment_bytes.get()
     }
@@ -182,6 +194,7 @@ impl Log {
             }
         }
         self.state.borrow_mut().is_flushing = false;
+        self.progress.notify();
     }
 
     async fn write_queued(self: &Rc<Self>) -> Result<(), StorageError> {
@@ -325,7 +338,7 @@ impl Log {
         self.finish_writer().await;
     }
 
-    async fn finish_writer(&self) {
+    pub(super) async fn finish_writer(&self) {
         let writer = self.state.borrow_mut().writer.take();
         if let Some(writer) = writer {
             writer.finish().await;

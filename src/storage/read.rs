@@ -69,6 +69,12 @@ impl Log {
         }
     }
 
+    /// As [`Self::read`], if that would not have to wait.
+    pub fn cached(&self, seek: Seek) -> Option<Frames> {
+        let found = self.segment_for(seek)?.chunks.borrow().find(seek);
+        found.map(|(frames, _)| frames)
+    }
+
     /// The first offset that was appended after this time, or else the end of the log.
     pub async fn offset_after_time(&self, time_ms: i64) -> Result<Offset, StorageError> {
         let (seek, end) = (Seek::AppendedAfter(time_ms), self.durable().end_offset);

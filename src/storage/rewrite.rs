@@ -13,7 +13,7 @@ const WRITE_BYTES: usize = 512 << 10;
 /// checkpoint makes the change final. A crash before that leaves the old ones in force.
 pub struct Rewrite<'a> {
     log: &'a Log,
-    /// Neighbours, in order.
+    /// Neighbours, in order. With none, the new segment is only written aside.
     inputs: &'a [Rc<Segment>],
     /// Made when there is a first frame to keep.
     writer: Option<Writer>,
@@ -30,6 +30,21 @@ impl<'a> Rewrite<'a> {
             pending: Vec::new(),
             pending_bytes: 0,
         }
+    }
+
+    /// Whether the new segment would stay within the log's size for one, and this span of time.
+    pub fn has_room_for(&self, frame: &Frame, span_ms: i64) -> bool {
+        let written = self.writer.as_ref().map(|writer| writer.segment.summary());
+        let first_ms = written.map(|written| written.first_append_ms);
+        let first_ms = first_ms.or(self
+            .pending
+            .first()
+            .map(|first| first.header.append_time_ms));
+        let size = written.map_or(0, |written| written.size_bytes) + self.pending_bytes as u64;
+        first_ms.is_none_or(|first_ms| {
+            size + frame.header.size_bytes() as u64 <= self.log.segment_bytes()
+                && frame.header.append_time_ms.saturating_sub(first_ms) <= span_ms
+        })
     }
 
     pub async fn push(&mut self, frame: Frame) -> Result<(), StorageError> {

@@ -59,6 +59,11 @@ impl Store {
             .saturating_sub(self.queued_bytes.get())
     }
 
+    /// Appended to some log, and waiting for its turn to be written.
+    pub fn queued_bytes(&self) -> u64 {
+        self.queued_bytes.get()
+    }
+
     pub fn measure_free_space(&self) {
         // The root is made by the first write.
         let mut dirs = self.root.ancestors();

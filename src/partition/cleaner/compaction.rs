@@ -43,7 +43,7 @@ struct Pass<'a> {
     latest: KeyMap,
     found: Cleaning,
     found_count: u64,
-    rules_version: u64,
+    generation: u64,
 }
 
 impl Partition {
@@ -57,7 +57,7 @@ impl Partition {
     /// The dirty range, if a pass is due. As in Kafka it ends before the open segment.
     pub(super) fn plan_compaction(&self, clock: &mut Clock) -> Option<Range<Offset>> {
         let config = self.config.borrow();
-        if !self.is_compacted(&config) || self.leader_epoch().is_err() {
+        if !self.is_compacted(&config) || self.writing_epoch().is_err() {
             return None;
         }
         let state = self.state.borrow();
@@ -93,7 +93,7 @@ impl Partition {
             latest: KeyMap(vec![DigestMap::default(); MAP_PARTS]),
             found: Cleaning::default(),
             found_count: 0,
-            rules_version: self.sequencer.borrow().rules_version,
+            generation: self.sequencer.borrow().generation,
         };
         if dirty.start >= self.upkeep.compaction_goal.get() {
             self.upkeep.compaction_goal.set(dirty.end);
@@ -200,8 +200,9 @@ impl Pass<'_> {
 
     async fn append(&mut self) -> Result<(), Setback> {
         let (partition, config) = (self.partition, self.partition.config());
-        let rules_version = partition.sequencer.borrow().rules_version;
-        if !partition.is_compacted(&config) || rules_version != self.rules_version {
+        partition.writing_epoch()?;
+        let generation = partition.sequencer.borrow().generation;
+        if !partition.is_compacted(&config) || generation != self.generation {
             return Err(Setback::Refused);
         }
         let mut found = std::mem::take(&mut self.found);

@@ -23,7 +23,7 @@ enum Search {
 impl Partition {
     pub(super) fn is_expiry_due(&self, clock: &mut Clock) -> bool {
         let config = self.config.borrow();
-        self.leader_epoch().is_ok()
+        self.writing_epoch().is_ok()
             && (self.has_stale_rules()
                 | self.plain_expiry(&config, clock).is_some()
                 | self.is_search_due(Search::Mature, &config, clock)
@@ -32,7 +32,7 @@ impl Partition {
 
     pub(super) async fn expire(&self, clock: &mut Clock) -> Result<(), Setback> {
         let config = self.config();
-        if self.leader_epoch().is_err() {
+        if self.writing_epoch().is_err() {
             return Ok(());
         }
         if self.has_stale_rules() {

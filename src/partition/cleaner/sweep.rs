@@ -7,10 +7,10 @@ use std::io;
 use std::rc::Rc;
 
 use super::{Clock, TICK_MS};
-use crate::lifetime::Verdict;
 use crate::model::{LogConfig, LogIndex};
-use crate::partition::{Partition, entry};
-use crate::storage::{Context, Rewrite, Seek, Segment, StorageError, Summary};
+use crate::partition::Partition;
+use crate::partition::transactions::Position;
+use crate::storage::{Context, Rewrite, Segment, StorageError, Summary};
 
 /// A segment that is dying fast is given this long to finish, since dropping it costs no copy.
 pub(super) const PATIENCE_MS: i64 = 5_000;
@@ -48,11 +48,16 @@ impl Load {
             return false;
         };
         let enough = self.summary.record_count as f64 * config.min_cleanable_dirty_ratio;
+        self.is_overdue(config, clock)
+            || self.dead_records as f64 >= enough && clock.has_passed(since_ms, PATIENCE_MS)
+    }
+
+    fn is_overdue(&self, config: &LogConfig, clock: &mut Clock) -> bool {
         // One tick goes on noticing, and another on sealing.
-        clock.has_passed(
-            since_ms,
-            config.max_compaction_lag_ms.saturating_sub(2 * TICK_MS),
-        ) || self.dead_records as f64 >= enough && clock.has_passed(since_ms, PATIENCE_MS)
+        let wait_ms = config.max_compaction_lag_ms.saturating_sub(2 * TICK_MS);
+        self.summary
+            .dirty_since_ms
+            .is_some_and(|since_ms| clock.has_passed(since_ms, wait_ms))
     }
 }
 
@@ -98,7 +103,11 @@ impl Partition {
         let config = self.config.borrow();
         let mut loads = self.segment_loads();
         loads.truncate(loads.len() - usize::from(self.log.open_segment().is_some()));
-        loads.retain(|load| load.summary.last_index <= self.done.get());
+        if self.catching_up.is_running() {
+            return Vec::new();
+        }
+        let limit = self.sweep_limit(&loads, &config, clock);
+        loads.retain(|load| load.summary.last_index <= limit);
         if let Some(first) = loads.iter().position(Load::is_dead) {
             return loads.drain(first..).take_while(Load::is_dead).collect();
         }
@@ -135,6 +144,20 @@ impl Partition {
                 Some(wider) => group = wider,
                 None => return loads.drain(group).collect(),
             }
+        }
+    }
+
+    /// The last entry that may be swept. Followers are waited for, unless a deadline or the disk cannot wait.
+    fn sweep_limit(&self, loads: &[Load], config: &LogConfig, clock: &mut Clock) -> LogIndex {
+        let replicated = self.group.as_ref().map(|group| group.replicated_through());
+        let Some(replicated) = replicated.filter(|&index| index < self.done.get()) else {
+            return self.done.get();
+        };
+        clock.has_passed(clock.now_ms, TICK_MS);
+        match self.shared.is_disk_full() || loads.iter().any(|load| load.is_overdue(config, clock))
+        {
+            true => self.done.get(),
+            false => replicated,
         }
     }
 
@@ -199,45 +222,24 @@ impl Partition {
         last: Summary,
         rewrite: &mut Rewrite<'_>,
     ) -> Result<(), StorageError> {
-        let settled = self.state.borrow().settled;
-        let mut walk = self.walk(
-            first.base_offset..last.end_offset.min(settled.offset),
-            usize::MAX,
-        );
-        while let Some(frame) = walk.next_paced().await? {
+        let start = Position {
+            index: first.id.first_index.previous(),
+            offset: first.base_offset,
+        };
+        let end = Position {
+            index: last.last_index,
+            offset: last.end_offset,
+        };
+        let mut needed = self.needed(start..end);
+        while let Some(frame) = needed.next().await? {
             self.check_room_to_sweep()?;
-            self.shared
-                .cleaner_read_bytes
-                .add(frame.payload.len() as u64);
-            match self.verdict(&frame) {
-                Verdict::Skip => {}
-                Verdict::AsStored => rewrite.push(frame.into()).await?,
-                Verdict::Rewrite => {
-                    if let Some(batch) = self.survivors(&frame)? {
-                        rewrite
-                            .push(entry::batch_frame(frame.header, &batch, &[]))
-                            .await?;
-                    }
-                }
-            }
-        }
-        let mut next: LogIndex = settled.index.next().max(first.id.first_index);
-        while next <= last.last_index {
-            self.check_room_to_sweep()?;
-            let frames = self.log.read(Seek::Index(next), usize::MAX).await?;
-            if frames.is_empty() {
-                return Err(StorageError::Closed);
-            }
-            for frame in frames {
-                next = frame.header.index.next();
-                rewrite.push(frame.into()).await?;
-            }
+            rewrite.push(frame).await?;
         }
         Ok(())
     }
 
     /// A sweep may use half the reserve. The rest is for checkpoints, without which no space comes back.
-    fn check_room_to_sweep(&self) -> Result<(), StorageError> {
+    pub(in crate::partition) fn check_room_to_sweep(&self) -> Result<(), StorageError> {
         if self.shared.store.free_bytes() < self.shared.min_free_bytes / 2 {
             return Err(io::Error::from(io::ErrorKind::StorageFull)).on("sweep", self.log.dir());
         }

@@ -43,8 +43,11 @@ impl KeyIndex {
     pub async fn open(
         log: &Rc<Log>,
         memory: Rc<KeyMemory>,
-        listed: &[RunInfo],
+        listed: Option<&[RunInfo]>,
     ) -> Result<Self, StorageError> {
+        let lacking = || StorageError::damaged(log.dir(), 0, "its checkpoint lists no key index");
+        let damage = RefCell::new(listed.is_none().then(lacking));
+        let listed = listed.unwrap_or_default();
         let names = log.store().list(log.dir()).await?;
         let found = names.iter().filter_map(|name| run::parse_file_name(name));
         let known = found.clone().chain(listed.iter().map(|info| info.number));
@@ -55,7 +58,7 @@ impl KeyIndex {
             retired: RefCell::default(),
             last_number: Cell::new(known.max().unwrap_or(0)),
             table_bytes: Cell::new(0),
-            damage: RefCell::default(),
+            damage,
             saving: Turn::default(),
         };
         let is_stray = |number: &u64| listed.iter().all(|info| info.number != *number);
@@ -169,10 +172,13 @@ impl KeyIndex {
         self.damage.take();
     }
 
-    /// For a checkpoint: the runs that it lists, and the files that it frees.
-    pub fn snapshot(&self) -> (Vec<RunInfo>, Vec<u64>) {
+    /// For a checkpoint: the runs that it lists, unless they are incomplete, and the files that it frees.
+    pub fn snapshot(&self) -> (Option<Vec<RunInfo>>, Vec<u64>) {
         let runs = self.runs.borrow().iter().map(|run| run.info).collect();
-        (runs, self.retired.borrow().clone())
+        (
+            self.damage().is_none().then_some(runs),
+            self.retired.borrow().clone(),
+        )
     }
 
     pub async fn remove(&self, numbers: Vec<u64>) -> Result<(), StorageError> {

@@ -1,0 +1,523 @@
+//! One replica of one log: what it asks of the disk and the network after each step of Raft.
+//!
+//! Nothing that promises anything leaves before the promise is durable. A leader sends its
+//! entries while it is still writing them, and counts itself only once it has.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
+
+use raft::eraftpb::{HardState, Message, MessageType};
+use raft::{Raft, RaftState, StateRole};
+
+use super::lead::Lead;
+use super::receive::Follow;
+use super::store::{self, RaftStore};
+use super::timing::{BLANK_SILENCE, PROMISE};
+use super::vote::{Found, Vote};
+use super::wire::{Kind, RaftNote};
+use super::{Assignment, CatchUp, Envelope, Members, Note, Replication};
+use super::{node_of, raft_id, raft_term};
+use crate::model::{LogIndex, NodeId, PartitionKey};
+use crate::runtime::Turn;
+use crate::storage::{Frame, Frames, Log, Seek, StorageError};
+
+const MAX_APPEND_BYTES: u64 = 1 << 20;
+const MAX_APPENDS_IN_FLIGHT: usize = 32;
+/// Below the size at which the log would read ahead, past the throttle.
+const CATCH_UP_READ_BYTES: usize = 500 << 10;
+
+/// Lives on its log's shard. The log's `progress` is notified of all that happens here too.
+pub struct Group {
+    pub(super) key: PartitionKey,
+    pub(super) log: Rc<Log>,
+    pub(super) host: Rc<Replication>,
+    pub(super) core: RefCell<Core>,
+    /// Moves when the answer to "may I serve, or acknowledge?" may have changed.
+    pub(super) version: Cell<u64>,
+    saving: Turn,
+}
+
+pub(super) struct Core {
+    pub raft: Raft<RaftStore>,
+    pub assignment: Assignment,
+    /// In force: the last that were committed.
+    pub members: Members,
+    members_index: u64,
+    /// In the log, and not known to be committed.
+    pub proposed_members: VecDeque<(u64, Members)>,
+    pub lead: Option<Lead>,
+    pub follow: Follow,
+    /// What the vote file holds, if there is one.
+    saved: Option<Vote>,
+    /// Messages that wait for the disk.
+    held: Vec<Message>,
+    is_saving: bool,
+    is_cutting: bool,
+    is_fetching: bool,
+}
+
+impl Group {
+    /// `applied` is the last entry that the layer above has seen, and `members` the last of those
+    /// entries. With `eager`, followers are told of each commit at once, not with the next message.
+    pub async fn open(
+        host: Rc<Replication>,
+        log: Rc<Log>,
+        (key, assignment): (PartitionKey, Assignment),
+        (applied, members): (LogIndex, Option<Members>),
+        eager: bool,
+    ) -> Result<Rc<Self>, StorageError> {
+        let saved = match Vote::read(&log).await? {
+            Found::Vote(vote) => Some(vote),
+            Found::Nothing if assignment.may_found => {
+                Vote::default().write(&log, true).await?;
+                Some(Vote::default())
+            }
+            Found::Nothing | Found::Damage => None,
+        };
+        let proposed_members = members_after(&log, applied).await?;
+        // A change is proposed only once the one before it is committed.
+        let implied = proposed_members
+            .iter()
+            .rev()
+            .nth(1)
+            .map(|&(index, _)| index);
+        let (vote, last) = (saved.unwrap_or_default(), log.accepted().index);
+        let term = vote.term.max(log.term_at(last).map_or(0, raft_term));
+        let members = members.unwrap_or_else(|| Members {
+            voters: assignment.founders.clone(),
+            ..Members::default()
+        });
+        let hard_state = HardState {
+            term,
+            vote: if term == vote.term { vote.voted_for } else { 0 },
+            commit: applied.0.max(implied.unwrap_or(0)),
+            ..HardState::default()
+        };
+        let store = RaftStore {
+            log: log.clone(),
+            initial: RaftState::new(hard_state, members.conf_state()),
+            unwritten: VecDeque::new(),
+            fetched: Frames::default(),
+            wanted: Cell::new(None),
+            behind: RefCell::default(),
+        };
+        // The crate's own timers are never run. Those in `timing` go by the clock instead.
+        let config = raft::Config {
+            id: raft_id(host.node),
+            pre_vote: true,
+            max_size_per_msg: MAX_APPEND_BYTES,
+            max_inflight_msgs: MAX_APPENDS_IN_FLIGHT,
+            skip_bcast_commit: !eager,
+            ..raft::Config::default()
+        };
+        let raft = Raft::new(
+            &config,
+            store,
+            &slog::Logger::root(slog::Discard, slog::o!()),
+        );
+        let raft =
+            raft.map_err(|_| StorageError::damaged(log.dir(), 0, "its members are impossible"))?;
+
+        let now = host.scheduler.uptime();
+        // One that has never been in a term has promised nothing.
+        let is_fresh = saved.is_some() && vote.term == 0;
+        let follow = Follow {
+            is_blank: saved.is_none_or(|vote| vote.is_blank),
+            silent_until: if saved.is_none() {
+                now + BLANK_SILENCE
+            } else {
+                now
+            },
+            promised_until: if is_fresh { now } else { now + PROMISE },
+            ..Follow::default()
+        };
+        let core = Core {
+            raft,
+            assignment,
+            members,
+            members_index: applied.0,
+            proposed_members,
+            lead: None,
+            follow,
+            saved,
+            held: Vec::new(),
+            is_saving: false,
+            is_cutting: false,
+            is_fetching: false,
+        };
+        let group = Rc::new(Self {
+            key,
+            log,
+            host,
+            core: RefCell::new(core),
+            version: Cell::new(0),
+            saving: Turn::default(),
+        });
+        group.host.register(&group);
+        group.step(|core| group.plan_first_election(core, now, is_fresh));
+        group.tick(now, false);
+        group
+            .host
+            .scheduler
+            .spawn(Box::pin(group.clone().watch_log()));
+        Ok(group)
+    }
+
+    /// Once its log is closed, waits until no file is being changed.
+    pub async fn close(&self) {
+        self.saving.take().await;
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.log.failure().is_none()
+    }
+
+    pub fn host(&self) -> &Replication {
+        &self.host
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version.get()
+    }
+
+    pub fn assignment_version(&self) -> u64 {
+        self.core.borrow().assignment.version
+    }
+
+    pub fn assign(self: &Rc<Self>, assignment: Assignment) {
+        self.step(|core| core.assignment = assignment);
+    }
+
+    /// The last entry that is durable here and on a majority.
+    pub fn committed(&self) -> LogIndex {
+        LogIndex(self.core.borrow().certain_index())
+    }
+
+    /// Sends a note of the catch-up protocol to the partition's replica on another node.
+    pub fn send_catch_up(&self, to: NodeId, note: CatchUp, frames: Vec<Frame>) {
+        self.send_to(&self.core.borrow(), to, Note::CatchUp(note), frames);
+    }
+
+    pub(super) fn send_to(&self, core: &Core, to: NodeId, note: Note, frames: Vec<Frame>) -> bool {
+        let key = self.key;
+        let envelope = Envelope { key, note, frames };
+        self.host.transport.send(to, core.assignment.slot, envelope)
+    }
+
+    /// Changes the Raft state, and then does all that follows from it.
+    pub(super) fn step<T>(self: &Rc<Self>, change: impl FnOnce(&mut Core) -> T) -> T {
+        let core = &mut *self.core.borrow_mut();
+        let before = (core.certain_index(), self.version.get());
+        let outcome = change(core);
+        if self.is_open() {
+            self.note_role(core);
+            self.store_entries(core);
+            self.apply_members(core);
+            self.save_vote(core);
+            self.send_messages(core);
+            self.fetch_wanted(core);
+        }
+        if before != (core.certain_index(), self.version.get()) {
+            self.log.progress.notify();
+        }
+        outcome
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.host.scheduler.spawn(Box::pin(task));
+    }
+
+    async fn watch_log(self: Rc<Self>) {
+        let mut seen = self.log.durable();
+        while self.is_open() {
+            let is_news = || (self.log.durable() != seen || !self.is_open()).then_some(());
+            self.log.progress.until(is_news).await;
+            seen = self.log.durable();
+            self.step(|core| self.note_durable(core));
+        }
+        self.step(|core| self.end_lead(core));
+    }
+
+    fn note_durable(&self, core: &mut Core) {
+        let durable = self.log.durable().index;
+        let unwritten = &mut core.raft.mut_store().unwritten;
+        while unwritten
+            .front()
+            .is_some_and(|frame| frame.header.index <= durable)
+        {
+            unwritten.pop_front();
+        }
+        // What lies past the first unstored entry is about to be cut off.
+        let index = durable.min(LogIndex(core.raft.raft_log.unstable.offset).previous());
+        if let Some(term) = self.log.term_at(index) {
+            core.raft.on_persist_entries(index.0, raft_term(term));
+        }
+        self.note_progress(core);
+    }
+
+    fn store_entries(self: &Rc<Self>, core: &mut Core) {
+        let unstable = &core.raft.raft_log.unstable;
+        let Some((index, term)) = unstable.entries.last().map(|last| (last.index, last.term))
+        else {
+            return;
+        };
+        core.proposed_members
+            .retain(|&(index, _)| index < unstable.offset);
+        for entry in unstable
+            .entries
+            .iter()
+            .filter(|entry| entry.index > core.members_index)
+        {
+            let head = entry.context.get(crate::storage::FrameHeader::SIZE..);
+            let members = head.and_then(Members::decode);
+            core.proposed_members
+                .extend(members.map(|members| (entry.index, members)));
+        }
+        let keep = LogIndex(unstable.offset).previous();
+        if !core.is_cutting && keep < self.log.accepted().index {
+            core.is_cutting = true;
+            core.raft.mut_store().unwritten.clear();
+            return self.spawn(self.clone().cut_after(keep));
+        }
+        if core.is_cutting {
+            return;
+        }
+        let raft_log = &mut core.raft.raft_log;
+        for entry in &raft_log.unstable.entries {
+            let tip = self.log.accepted();
+            let frame =
+                store::frame_of(entry).unwrap_or_else(|| store::opening_frame(entry.term, tip));
+            if frame.header.base_offset != tip.end_offset {
+                let cause = "the leader's next entry does not follow its last offset";
+                return self
+                    .log
+                    .fail(StorageError::damaged(self.log.dir(), 0, cause));
+            }
+            raft_log.store.unwritten.push_back(frame.clone());
+            self.log.append(frame);
+        }
+        raft_log.stable_entries(index, term);
+    }
+
+    /// Drops the entries of a deposed leader that were never committed.
+    async fn cut_after(self: Rc<Self>, keep: LogIndex) {
+        if let Err(error) = self.log.cut_after(keep).await {
+            self.log.fail(error);
+        }
+        self.step(|core| {
+            core.is_cutting = false;
+            self.note_durable(core);
+        });
+    }
+
+    fn apply_members(&self, core: &mut Core) {
+        let certain = core.certain_index();
+        if certain > core.raft.raft_log.applied {
+            core.raft.commit_apply(certain);
+        }
+        while let Some((index, _)) = core.proposed_members.front()
+            && *index <= core.raft.raft_log.committed
+            && let Some((index, members)) = core.proposed_members.pop_front()
+        {
+            if core
+                .raft
+                .apply_conf_change(&core.members.change_to(&members))
+                .is_err()
+            {
+                let cause = "it holds an impossible change of members";
+                return self
+                    .log
+                    .fail(StorageError::damaged(self.log.dir(), 0, cause));
+            }
+            (core.members, core.members_index) = (members, index);
+        }
+    }
+
+    fn save_vote(self: &Rc<Self>, core: &mut Core) {
+        let vote = core.vote();
+        let has_news = core
+            .saved
+            .map_or(core.follow.has_heard, |saved| saved != vote);
+        if !has_news || std::mem::replace(&mut core.is_saving, true) {
+            return;
+        }
+        let (group, is_first) = (self.clone(), core.saved.is_none());
+        self.spawn(async move {
+            let _turn = group.saving.take().await;
+            if !group.is_open() {
+                return;
+            }
+            match vote.write(&group.log, is_first).await {
+                Ok(()) => group.step(|core| (core.saved, core.is_saving) = (Some(vote), false)),
+                Err(error) => group.log.fail(error),
+            }
+        });
+    }
+
+    fn send_messages(&self, core: &mut Core) {
+        if core.held.is_empty() && core.raft.msgs.is_empty() {
+            return;
+        }
+        let is_saved = core.saved == Some(core.vote());
+        let (term, persisted) = (core.raft.term, core.raft.raft_log.persisted);
+        let mut messages = std::mem::take(&mut core.held);
+        messages.append(&mut core.raft.msgs);
+        let mut last_ack = None;
+        for message in messages {
+            let is_ack = message.msg_type == MessageType::MsgAppendResponse && !message.reject;
+            let is_promise = is_ack
+                || matches!(
+                    message.msg_type,
+                    MessageType::MsgRequestVote
+                        | MessageType::MsgRequestVoteResponse
+                        | MessageType::MsgHeartbeatResponse
+                );
+            if !is_promise {
+                self.send_message(core, message);
+            } else if message.term < term {
+                // The entries that it speaks of may have been replaced since.
+            } else if !is_saved || is_ack && message.index > persisted {
+                core.held.push(message);
+            } else if is_ack && message.to == core.raft.leader_id {
+                // One acknowledgement covers all those below it.
+                let acks = last_ack.into_iter().chain([message]);
+                last_ack = acks.max_by_key(|ack: &Message| ack.index);
+            } else {
+                self.send_message(core, message);
+            }
+        }
+        if let Some(ack) = last_ack {
+            self.send_message(core, ack);
+        }
+    }
+
+    fn send_message(&self, core: &mut Core, message: Message) {
+        let Some(kind) = Kind::of(message.msg_type) else {
+            return;
+        };
+        let stamp = match kind {
+            Kind::Heartbeat => self.host.scheduler.uptime().as_micros() as u64,
+            Kind::HeartbeatResponse => core.follow.stamp,
+            _ => 0,
+        };
+        let note = RaftNote {
+            kind,
+            term: message.term,
+            log_term: message.log_term,
+            index: message.index,
+            commit: message.commit,
+            commit_term: message.commit_term,
+            reject: message.reject,
+            reject_hint: message.reject_hint,
+            is_handover: kind == Kind::Vote && message.context == raft::CAMPAIGN_TRANSFER,
+            stamp,
+            last_index: core.raft.raft_log.last_index(),
+            certain_index: core.certain_index(),
+            is_blank: core.follow.is_blank,
+            is_leaving: self.host.is_leaving.get(),
+        };
+        let opening = || core.lead.as_ref().map(|lead| lead.opening.clone());
+        let frames = message.entries.iter();
+        let frames = frames.map_while(|entry| store::frame_of(entry).or_else(opening));
+        let is_sent = self.send_to(
+            core,
+            node_of(message.to),
+            Note::Raft(note),
+            frames.collect(),
+        );
+        if !is_sent
+            && kind == Kind::Append
+            && let Some(progress) = core.raft.mut_prs().get_mut(message.to)
+        {
+            // Its next answer to a heartbeat resumes it.
+            progress.become_probe();
+            progress.pause();
+        }
+    }
+
+    /// Reads from disk what a lagging follower needs next.
+    fn fetch_wanted(self: &Rc<Self>, core: &mut Core) {
+        let Some(first) = core.raft.store().wanted.take() else {
+            return;
+        };
+        if std::mem::replace(&mut core.is_fetching, true) {
+            return;
+        }
+        let (group, term) = (self.clone(), core.raft.term);
+        self.spawn(async move {
+            let read = group
+                .log
+                .read(Seek::Index(first), CATCH_UP_READ_BYTES)
+                .await;
+            let frames = read.inspect_err(|error| tracing::error!("{error}; a follower needs it"));
+            group
+                .host
+                .throttle(frames.as_ref().map_or(0, Frames::size_bytes))
+                .await;
+            if frames.is_err() {
+                group.host.scheduler.sleep(Duration::from_secs(10)).await;
+            }
+            group.step(|core| {
+                core.is_fetching = false;
+                if (core.raft.term, core.raft.state) == (term, StateRole::Leader) {
+                    core.send_fetched(frames.unwrap_or_default());
+                }
+            });
+        });
+    }
+}
+
+impl Core {
+    pub fn certain_index(&self) -> u64 {
+        let log = &self.raft.raft_log;
+        log.committed.min(log.persisted)
+    }
+
+    fn vote(&self) -> Vote {
+        Vote {
+            term: self.raft.term,
+            voted_for: self.raft.vote,
+            is_blank: self.follow.is_blank,
+        }
+    }
+
+    fn send_fetched(&mut self, frames: Frames) {
+        let Some(first) = frames.headers().next().map(|frame| frame.index.0) else {
+            return;
+        };
+        self.raft.mut_store().fetched = frames;
+        let last_index = self.raft.raft_log.last_index();
+        for id in self.members.all().map(raft_id) {
+            let next_of = |raft: &Raft<_>| raft.prs().get(id).map(|progress| progress.next_idx);
+            while let Some(next) = next_of(&self.raft)
+                && id != self.raft.id
+                && (first..=last_index).contains(&next)
+            {
+                self.raft.send_append(id);
+                if next_of(&self.raft) == Some(next) {
+                    break;
+                }
+            }
+        }
+        self.raft.mut_store().fetched = Frames::default();
+    }
+}
+
+async fn members_after(
+    log: &Log,
+    mut index: LogIndex,
+) -> Result<VecDeque<(u64, Members)>, StorageError> {
+    let mut found = VecDeque::new();
+    loop {
+        let frames = log.read(Seek::Index(index.next()), usize::MAX).await?;
+        if frames.is_empty() {
+            return Ok(found);
+        }
+        for frame in frames {
+            index = frame.header.index;
+            found.extend(Members::decode(&frame.payload).map(|members| (index.0, members)));
+        }
+    }
+}
