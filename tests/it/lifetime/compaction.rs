@@ -132,3 +132,36 @@ fn delete_records_needs_the_delete_policy_and_a_purge_does_not() {
     send(&topic, [command(PURGE, "1")]);
     assert_eq!(topic.watermarks(), (1, 2));
 }
+
+#[test]
+fn more_keys_than_memory_holds_take_more_passes() {
+    let log_level = "info,whittle::partition=debug";
+    let flags = [
+        "--shards",
+        "1",
+        "--memory",
+        "64MiB",
+        "--log-level",
+        log_level,
+    ];
+    let broker = Broker::start_with(&flags);
+    let (topic, mut wire) = (broker.topic("t", 1, &[]), broker.connect());
+    let (keys, at_once) = (500_000, 25_000);
+    for first in (0..keys).step_by(at_once).chain([0]) {
+        let records = (first..first + at_once).map(|key| Record::new(&key.to_string(), ""));
+        let batch = RawBatch::of_records(&Vec::from_iter(records));
+        assert_eq!(wire.produce("t", batch.seal()).error_code, 0);
+    }
+    alter(
+        &broker,
+        "--config cleanup.policy=compact --config segment.ms=1",
+    );
+    let ended = || broker.metric("whittle_records_ended_total", "compaction");
+    eventually("the last pass is done", || {
+        broker.log().contains(&format!("to={}", keys + at_once))
+    });
+    assert!(broker.log().matches("compacted").count() > 1);
+    assert_eq!(ended(), at_once as f64);
+    assert_eq!(look_up(&broker, 0).0, at_once as i64);
+    assert_eq!(topic.watermarks(), (0, (keys + at_once) as i64));
+}

@@ -129,3 +129,17 @@ fn only_rules_and_key_markers_cost_a_key_index_and_it_goes_with_its_records() {
     send(&topic, [command(PURGE, "self")]);
     eventually("the index is gone", || count_files(&broker, "keys") == 0);
 }
+
+#[test]
+fn small_segments_are_merged() {
+    let (mut broker, topic) = start(&[("retention.ms", "-1"), ("segment.bytes", "1048576")]);
+    // Each pair fills a segment, and leaves a few bytes of it alive.
+    let large = Record::new("k", &"x".repeat(600_000)).header(DELETE, "self");
+    for small in numbered(20) {
+        send(&topic, [small, large.clone()]);
+    }
+    // The metadata has a segment too, and the last to be swept may stay apart.
+    eventually("few files are left", || count_files(&broker, "seg") < 10);
+    broker.restart();
+    assert_eq!(topic.offsets(), Vec::from_iter((0..40).step_by(2)));
+}
