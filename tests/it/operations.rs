@@ -19,6 +19,13 @@ fn source(path: &str) -> String {
     fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(path)).unwrap()
 }
 
+/// What stands under a second-level heading.
+fn section(path: &str, heading: &str) -> String {
+    let page = source(path);
+    let mut sections = page.split("\n## ");
+    sections.find(|it| it.starts_with(heading)).unwrap().into()
+}
+
 /// The cells of each table row that starts with a name in backticks.
 fn rows(page: &str) -> impl Iterator<Item = Vec<&str>> {
     let rows = page.lines().filter_map(|line| line.strip_prefix("| `"));
@@ -136,13 +143,14 @@ fn whittle(arguments: &[&str]) -> String {
 
 #[test]
 fn the_docs_list_every_setting() {
-    let (help, page) = (whittle(&["serve", "-h"]), source("docs/deploying.md"));
+    let help = whittle(&["serve", "-h"]);
     let flags = help
         .lines()
         .filter(|line| line.trim_start().starts_with('-'));
     let flags = flags.filter_map(|line| line.split_once("--")?.1.split(' ').next());
     let settings = flags.filter(|flag| !["help", "dry-run"].contains(flag));
-    let listed = rows(page.split_once("## Settings").unwrap().1).map(|row| row[0]);
+    let table = section("docs/configuration.md", "Settings");
+    let listed = rows(&table).map(|row| row[0]);
     assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(settings));
 }
 
