@@ -262,6 +262,7 @@ impl Partition {
             *table = KeyTable::default();
         }
         self.keys.account_table(table.size_bytes());
+        tracing::debug!(partition = %self.name, "spilled keys");
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -14,12 +15,14 @@ use super::{Partition, PartitionSpec};
 use crate::model::{ApiError, ErrorCode, NodeId, PartitionKey};
 use crate::replication::{Assignment, Envelope, Replication};
 use crate::runtime::{Pacer, Turn};
-use crate::storage::StorageError;
+use crate::storage::{Context, StorageError};
 
 /// How long a partition stays down after an I/O error, before it is recovered again.
 const REOPEN_MS: i64 = 1_000;
 const MAX_QUEUED_BYTES: u64 = 16 << 20;
 const CLOSES_AT_ONCE: usize = 32;
+/// Ends the name of a directory that is being deleted.
+const CONDEMNED: &str = ".deleted";
 
 /// Lives on one shard.
 pub struct Partitions {
@@ -190,7 +193,7 @@ impl Partitions {
             let _turn = slot.changing.take().await;
             slot.close(StorageError::Closed).await;
         }
-        self.remove_directory(key).await;
+        self.note_removal(self.remove_directory(key).await);
     }
 
     /// Deletes the directories that a crash left behind when their topics were deleted.
@@ -200,19 +203,37 @@ impl Partitions {
         let names = names
             .inspect_err(|error| tracing::warn!("{error}"))
             .unwrap_or_default();
-        for key in names.iter().filter_map(|name| parse_directory_name(name)) {
-            if !is_known(key) {
-                self.remove_directory(key).await;
-            }
+        for name in &names {
+            let condemned = name.strip_suffix(CONDEMNED).and_then(parse_directory_name);
+            let removed = match parse_directory_name(name) {
+                Some(key) if !is_known(key) => self.remove_directory(key).await,
+                None if condemned.is_some() => store.remove(&store.root.join(name)).await,
+                _ => continue,
+            };
+            self.note_removal(removed);
         }
     }
 
-    async fn remove_directory(&self, key: PartitionKey) {
-        let store = &self.shared.store;
-        if let Err(error) = store.remove(&store.root.join(directory_name(key))).await {
+    /// A replica can be moved back here, and must not find half of its old files then.
+    async fn remove_directory(&self, key: PartitionKey) -> Result<(), StorageError> {
+        let (store, name) = (&self.shared.store, directory_name(key));
+        let (dir, condemned) = (store.root.join(&name), store.root.join(name + CONDEMNED));
+        store.remove(&condemned).await?;
+        match store.disk.rename(&dir, &condemned).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            // On a disk with no block left, freeing some comes first.
+            Err(_) if store.free_bytes() == 0 => return store.remove(&dir).await,
+            renamed => renamed.on("rename", &dir)?,
+        }
+        store.sync_dir(&store.root).await?;
+        store.remove(&condemned).await
+    }
+
+    fn note_removal(&self, removed: Result<(), StorageError>) {
+        if let Err(error) = removed {
             tracing::warn!("{error}; the next start will try again");
         }
-        store.measure_free_space();
+        self.shared.store.measure_free_space();
     }
 
     /// Saves and closes every partition, so that the next start has nothing to replay.

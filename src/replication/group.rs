@@ -303,6 +303,7 @@ impl Group {
 
     /// Drops the entries of a deposed leader that were never committed.
     async fn cut_after(self: Rc<Self>, keep: LogIndex) {
+        tracing::debug!(dir = ?self.log.dir(), %keep, "cutting off a deposed leader's entries");
         if let Err(error) = self.log.cut_after(keep).await {
             self.log.fail(error);
         }

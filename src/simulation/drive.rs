@@ -212,18 +212,14 @@ impl Drive {
         let (id, drive, mut rng) = (self.calls(), self.clone(), self.rng.borrow_mut());
         let stall = if rng.u8(..32) == 0 { 20.0 } else { 1.0 };
         let latency = self.latency.get().mul_f64(rng.f64() * stall);
-        let fails = rng.f64() < self.error_rate.get();
-        let error = fails.then(|| [libc::EIO, libc::ENOSPC][rng.usize(..2)]);
+        let (luck, code) = (rng.f64(), [libc::EIO, libc::ENOSPC][rng.usize(..2)]);
         self.in_flight.borrow_mut().insert(id, call);
         self.executor.after(latency, move || {
             let call = drive.in_flight.borrow_mut().remove(&id);
-            let fate = if fails {
-                Fate::CutShort
-            } else {
-                Fate::Completes
-            };
-            if let Some(call) = call {
-                call(fate, error);
+            match call {
+                Some(call) if luck < drive.error_rate.get() => call(Fate::CutShort, Some(code)),
+                Some(call) => call(Fate::Completes, None),
+                None => {}
             }
         });
     }

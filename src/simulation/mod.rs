@@ -3,9 +3,23 @@
 //! Nothing here reads a real clock or an unseeded source of chance, so a failure replays from
 //! its seed. `docs/durability.md` says how to run it.
 
+mod allowance;
+mod cluster;
 mod drive;
+mod journal;
+mod machine;
 mod medium;
+mod model;
+mod network;
+mod node;
+mod observe;
 mod process;
+mod replicated;
+mod script;
+mod seeds;
+mod topic;
+mod wire;
+mod workload;
 mod world;
 
 pub use drive::{Drive, Lie};

@@ -18,7 +18,6 @@ pub struct Process {
     executor: Rc<Executor>,
     is_alive: Rc<Cell<bool>>,
     rng: RefCell<fastrand::Rng>,
-    skew_ms: Cell<i64>,
     /// Each look at the uptime costs up to this, so that sliced work does come to pause.
     slowness_us: u64,
 }
@@ -31,7 +30,6 @@ impl Process {
             is_alive: Rc::new(Cell::new(true)),
             slowness_us: [1, 50, 400][rng.usize(..3)],
             rng: RefCell::new(rng),
-            skew_ms: Cell::new(0),
         })
     }
 
@@ -39,11 +37,6 @@ impl Process {
     pub fn kill(&self) {
         self.is_alive.set(false);
         self.executor.drop_dead_tasks();
-    }
-
-    /// Sets its wall clock apart from the world's.
-    pub fn set_skew_ms(&self, skew_ms: i64) {
-        self.skew_ms.set(skew_ms);
     }
 }
 
@@ -53,7 +46,7 @@ impl Scheduler for Process {
     }
 
     fn now_ms(&self) -> i64 {
-        EPOCH_MS + self.executor.now().as_millis() as i64 + self.skew_ms.get()
+        EPOCH_MS + self.executor.now().as_millis() as i64
     }
 
     fn uptime(&self) -> Duration {

@@ -102,7 +102,8 @@ impl Partition {
         pass.sift_clean(Offset(0)..dirty.start).await?;
         pass.found.clean_below = Some(reached);
         pass.append().await?;
-        tracing::debug!(partition = %self.name, from = %dirty.start, to = %reached, "compacted");
+        let (from, is_partial) = (dirty.start, reached < dirty.end);
+        tracing::debug!(partition = %self.name, %from, to = %reached, is_partial, "compacted");
         Ok(())
     }
 }

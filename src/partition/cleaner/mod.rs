@@ -201,6 +201,7 @@ impl Partition {
             entries.retain(|(_, slot)| state.lifetimes.liveness().is_live(slot.offset()));
         };
         self.keys.merge(self.live_key_entries(), keep_live).await?;
+        tracing::debug!(partition = %self.name, "merged keys");
         self.checkpoints.request();
         Ok(())
     }
