@@ -34,6 +34,8 @@ pub enum Handler {
     Produce,
     /// Runs to its end, even if the client hangs up.
     Prompt(Handle),
+    /// Like `Prompt`, but gathers an answer of any size from the shards, so few run at once.
+    Survey(Handle),
     /// May wait for long, and is dropped if the client hangs up.
     Patient(Handle),
 }
@@ -66,14 +68,14 @@ pub static APIS: &[Api] = &[
     api!(ListOffsets, 1..=10, Prompt, log_offsets::list_offsets),
     api!(Metadata, 0..=13, Prompt, cluster_info::metadata),
     api!(OffsetCommit, 2..=9, Prompt, offset_commit::offset_commit),
-    api!(OffsetFetch, 1..=9, Prompt, offset_fetch::offset_fetch),
+    api!(OffsetFetch, 1..=9, Survey, offset_fetch::offset_fetch),
     api!(FindCoordinator, 0..=6, Prompt, cluster_info::find_coordinator),
     api!(JoinGroup, 0..=9, Patient, group_membership::join_group),
     api!(Heartbeat, 0..=4, Prompt, group_membership::heartbeat),
     api!(LeaveGroup, 0..=5, Prompt, group_membership::leave_group),
     api!(SyncGroup, 0..=5, Patient, group_membership::sync_group),
-    api!(DescribeGroups, 0..=6, Prompt, group_admin::describe_groups),
-    api!(ListGroups, 0..=5, Prompt, group_admin::list_groups),
+    api!(DescribeGroups, 0..=6, Survey, group_admin::describe_groups),
+    api!(ListGroups, 0..=5, Survey, group_admin::list_groups),
     api!(SaslHandshake, 0..=1, Prompt, session::sasl_handshake),
     api!(ApiVersions, 0..=4, Prompt, raw api_versions),
     api!(CreateTopics, 2..=7, Prompt, topics::create_topics),
@@ -89,9 +91,9 @@ pub static APIS: &[Api] = &[
     api!(DescribeAcls, 1..=3, Prompt, acls::describe_acls),
     api!(CreateAcls, 1..=3, Prompt, acls::create_acls),
     api!(DeleteAcls, 1..=3, Prompt, acls::delete_acls),
-    api!(DescribeConfigs, 1..=4, Prompt, describe_configs::describe_configs),
+    api!(DescribeConfigs, 1..=4, Survey, describe_configs::describe_configs),
     api!(AlterConfigs, 0..=2, Prompt, alter_configs::alter_configs),
-    api!(DescribeLogDirs, 1..=4, Prompt, log_dirs::describe_log_dirs),
+    api!(DescribeLogDirs, 1..=4, Survey, log_dirs::describe_log_dirs),
     api!(SaslAuthenticate, 0..=2, Prompt, session::sasl_authenticate),
     api!(CreatePartitions, 0..=3, Prompt, topics::create_partitions),
     api!(DeleteGroups, 0..=2, Prompt, group_admin::delete_groups),
@@ -100,9 +102,9 @@ pub static APIS: &[Api] = &[
     api!(DescribeUserScramCredentials, 0..=0, Prompt, users::describe_user_scram_credentials),
     api!(AlterUserScramCredentials, 0..=0, Prompt, users::alter_user_scram_credentials),
     api!(DescribeCluster, 0..=2, Prompt, cluster_info::describe_cluster),
-    api!(DescribeProducers, 0..=0, Prompt, transaction_admin::describe_producers),
-    api!(DescribeTransactions, 0..=0, Prompt, transaction_admin::describe_transactions),
-    api!(ListTransactions, 0..=2, Prompt, transaction_admin::list_transactions),
+    api!(DescribeProducers, 0..=0, Survey, transaction_admin::describe_producers),
+    api!(DescribeTransactions, 0..=0, Survey, transaction_admin::describe_transactions),
+    api!(ListTransactions, 0..=2, Survey, transaction_admin::list_transactions),
 ];
 
 /// The API of a request, before its body is read.

@@ -5,6 +5,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::future::{poll_fn, ready};
+use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::rc::Rc;
@@ -20,6 +21,7 @@ use super::session::Session;
 use super::transport::{Close, Stream, Transport};
 use super::{Front, fetch, produce};
 use crate::model::Listener;
+use crate::runtime::Socket;
 use crate::security::Principal;
 
 /// How long a connection keeps its shard before the reactor gets a turn.
@@ -39,6 +41,8 @@ pub struct Connection {
     listener: usize,
     /// Set by a handler whose answer is to be the last.
     pub closing: Cell<Option<Close>>,
+    /// As the kernel measured it while the client connected.
+    round_trip: Duration,
     resumed: Cell<Duration>,
 }
 
@@ -47,21 +51,22 @@ impl Connection {
         front: Rc<Front>,
         id: u64,
         peer: SocketAddr,
-        local: SocketAddr,
+        socket: &Socket,
         listener: usize,
-    ) -> Rc<Self> {
-        Rc::new(Self {
+    ) -> io::Result<Rc<Self>> {
+        Ok(Rc::new(Self {
             front,
             id,
             peer,
-            local,
+            local: socket.local_addr()?,
+            round_trip: socket.round_trip(),
             principal: RefCell::new(Principal::anonymous()),
             session: Session::default(),
             fetch: fetch::State::default(),
             listener,
             closing: Cell::new(None),
             resumed: Cell::default(),
-        })
+        }))
     }
 
     pub fn listener(&self) -> &Listener {
@@ -91,7 +96,19 @@ impl Connection {
             outlet.flushed().await;
             close
         };
-        reading.or(outlet.run(&self.front, stream)).await
+        reading.or(outlet.run(self, stream)).await
+    }
+
+    /// How long the client may keep a transfer waiting, if others wait for its memory.
+    pub fn patience(&self) -> Duration {
+        let now = self.front.scheduler().uptime();
+        self.front.memory.patience.at(now, self.round_trip)
+    }
+
+    pub fn evict(&self, transfer: &'static str) -> Close {
+        let now = self.front.scheduler().uptime();
+        self.front.memory.patience.note_eviction(now);
+        Close::Evicted(transfer)
     }
 
     /// Lets the shard do other work, if this connection has kept it for a while.
@@ -107,7 +124,7 @@ impl Connection {
         stream: &Stream,
         outlet: &Outlet,
     ) -> Result<std::convert::Infallible, Close> {
-        let mut intake = Intake::new(&self.front, stream);
+        let mut intake = Intake::new(self, stream);
         loop {
             self.pace().await;
             if self.expects_bare_token() {
@@ -134,6 +151,10 @@ impl Connection {
                     continue;
                 }
                 Handler::Prompt(handle) => handle(&context, body).await?,
+                Handler::Survey(handle) => {
+                    let _place = self.front.memory.surveys.reserve(1).await;
+                    handle(&context, body).await?
+                }
                 Handler::Patient(handle) => {
                     let hung_up = async { Err(intake.hung_up().await) };
                     handle(&context, body).or(hung_up).await?

@@ -75,6 +75,8 @@ impl Context {
             let (budget, bytes) = (&self.front.memory.decoded, probe.fields * BYTES_PER_FIELD);
             let room = match budget.try_reserve(bytes) {
                 Some(room) => room,
+                // Those who hold this budget may be waiting for the turn.
+                None if self.holds_oversize_turn() => budget.charge(bytes),
                 None => {
                     probe.forget();
                     budget.reserve(bytes).await

@@ -8,15 +8,18 @@ use bytes::Bytes;
 use futures_lite::FutureExt as _;
 
 use super::Front;
+use super::connection::Connection;
 use super::decode::Head;
 use super::memory::Room;
-use super::transport::{Close, Progress, Stream};
+use super::patience::Progress;
+use super::transport::{Close, Stream};
 
 /// What a connection may read ahead. No room is reserved for a request until it fills this or is
 /// whole, so a client that sends only a size holds nothing.
 const STAGE_BYTES: usize = 2 << 10;
 
 pub struct Intake<'a> {
+    connection: &'a Connection,
     front: &'a Rc<Front>,
     stream: &'a Stream,
     /// Starts at a request's size field.
@@ -24,9 +27,10 @@ pub struct Intake<'a> {
 }
 
 impl<'a> Intake<'a> {
-    pub fn new(front: &'a Rc<Front>, stream: &'a Stream) -> Self {
+    pub fn new(connection: &'a Connection, stream: &'a Stream) -> Self {
         Self {
-            front,
+            connection,
+            front: &connection.front,
             stream,
             stage: Vec::with_capacity(STAGE_BYTES),
         }
@@ -58,7 +62,7 @@ impl<'a> Intake<'a> {
             self.stage_promptly().await?;
         }
         let room = match is_alone && staged_end == Head::SIZE_BYTES + size {
-            true => Room::charge(self.front, size),
+            true => Room::Uncounted,
             false => Room::reserve(self.front, size).await,
         };
         let mut frame = Vec::with_capacity(size);
@@ -67,7 +71,8 @@ impl<'a> Intake<'a> {
 
         let mut progress = Progress::new(began, scheduler.uptime());
         while frame.len() < size {
-            let count = append(self.front, self.stream, &mut frame, size, Progress::CHECK).await?;
+            let patience = self.connection.patience();
+            let count = append(self.front, self.stream, &mut frame, size, patience).await?;
             let now = scheduler.uptime();
             if count > 0 {
                 progress.advance(count, now);
@@ -75,8 +80,8 @@ impl<'a> Intake<'a> {
             if progress.silence(now) >= self.front.config.limits.stall_timeout {
                 return Err(Close::Stalled("request"));
             }
-            if frame.len() < size && progress.lags(now) && room.is_wanted().await {
-                return Err(Close::Evicted("request"));
+            if frame.len() < size && progress.lags(now, patience) && room.is_wanted().await {
+                return Err(self.connection.evict("request"));
             }
         }
         Ok((frame.into(), room))

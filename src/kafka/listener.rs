@@ -60,8 +60,8 @@ async fn serve(
     peer: SocketAddr,
     listener: usize,
 ) -> std::io::Result<Close> {
-    let connection = Connection::new(front.clone(), id, peer, stream.local_addr()?, listener);
     let socket = Socket::new(stream)?;
+    let connection = Connection::new(front.clone(), id, peer, &socket, listener)?;
     let work = async {
         match connection.secure(socket).await {
             Ok(transport) => connection.clone().serve(transport).await,

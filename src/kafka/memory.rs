@@ -4,14 +4,16 @@
 //! waits for a budget that it already holds.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+
 use std::rc::Rc;
 
 use super::Front;
+use super::patience::Patience;
 use crate::model::ShardId;
-use crate::runtime::{Budget, Reservation, Signal};
+use crate::runtime::{Budget, Reservation};
 
 const SMALL_REQUEST_BYTES: usize = 64 << 10;
+const SURVEYS_AT_ONCE: usize = 2;
 /// What a request costs besides its bytes: its task, its messages and its answer.
 const REQUEST_OVERHEAD_BYTES: usize = 1 << 10;
 
@@ -32,9 +34,12 @@ pub struct Memory {
     pub fetched: Rc<Budget>,
     /// All other responses.
     pub answers: Rc<Budget>,
-    /// On shard 0: the holder of the process's [`OversizeTurn`], then those who wait for it.
-    turns: RefCell<VecDeque<Ticket>>,
-    turn_passed: Signal,
+    /// Places for requests whose answers may be of any size, however small they are themselves.
+    pub surveys: Rc<Budget>,
+    pub patience: Patience,
+    /// On shard 0: the process's one [`OversizeTurn`], and who has it.
+    turn: Rc<Budget>,
+    turn_holder: RefCell<Option<(Ticket, Reservation)>>,
     last_ticket: Cell<u64>,
 }
 
@@ -48,10 +53,17 @@ impl Memory {
             sessions: share(10),
             fetched: share(35),
             answers: share(5),
-            turns: RefCell::default(),
-            turn_passed: Signal::default(),
+            surveys: Budget::new(SURVEYS_AT_ONCE),
+            patience: Patience::default(),
+            turn: Budget::new(1),
+            turn_holder: RefCell::default(),
             last_ticket: Cell::new(0),
         }
+    }
+
+    /// What the shard may inflate at any time. More takes the process's [`OversizeTurn`].
+    pub fn inflated_bytes(&self) -> usize {
+        (self.large_requests.capacity() / 3).max(2 << 20)
     }
 
     pub fn budgets(&self) -> [(&'static str, &Budget); 6] {
@@ -68,6 +80,8 @@ impl Memory {
 
 /// The room that one request's bytes take.
 pub enum Room {
+    /// A tiny request that is alone on its connection. The limit on connections bounds all such.
+    Uncounted,
     Reserved(Reservation),
     Oversize(OversizeTurn),
 }
@@ -85,15 +99,10 @@ impl Room {
         Self::Reserved(lane.reserve(bytes + REQUEST_OVERHEAD_BYTES).await)
     }
 
-    /// Counts a request that need not wait, since the limit on connections bounds all such.
-    pub fn charge(front: &Front, bytes: usize) -> Self {
-        let lane = &front.memory.small_requests;
-        Self::Reserved(lane.charge(bytes + REQUEST_OVERHEAD_BYTES))
-    }
-
     /// Whether another request waits for this room.
     pub async fn is_wanted(&self) -> bool {
         match self {
+            Self::Uncounted => false,
             Self::Reserved(reservation) => reservation.budget().is_contended(),
             Self::Oversize(turn) => OversizeTurn::is_wanted(&turn.front).await,
         }
@@ -113,23 +122,22 @@ impl OversizeTurn {
         let last = &front.memory.last_ticket;
         last.set(last.get() + 1);
         let ticket = (front.shard.id(), last.get());
-        // Made first, so that a caller that gives up leaves the queue.
+        // Made first, since a caller may give up after the turn has been granted.
         let turn = Self {
             front: front.clone(),
             ticket,
         };
         let wait = async move |keeper: Rc<Front>| {
             let memory = &keeper.memory;
-            memory.turns.borrow_mut().push_back(ticket);
-            let is_first = || (memory.turns.borrow().front() == Some(&ticket)).then_some(());
-            memory.turn_passed.until(is_first).await;
+            let turn = memory.turn.reserve(1).await;
+            memory.turn_holder.replace(Some((ticket, turn)));
         };
         front.shard.call(ShardId(0), wait).await;
         turn
     }
 
     pub async fn is_wanted(front: &Front) -> bool {
-        let ask = async |keeper: Rc<Front>| keeper.memory.turns.borrow().len() > 1;
+        let ask = async |keeper: Rc<Front>| keeper.memory.turn.is_contended();
         front.shard.call(ShardId(0), ask).await
     }
 }
@@ -138,8 +146,8 @@ impl Drop for OversizeTurn {
     fn drop(&mut self) {
         let ticket = self.ticket;
         self.front.shard.post(ShardId(0), move |keeper: Rc<Front>| {
-            keeper.memory.turns.borrow_mut().retain(|t| *t != ticket);
-            keeper.memory.turn_passed.notify();
+            let mut holder = keeper.memory.turn_holder.borrow_mut();
+            holder.take_if(|(held_by, _)| *held_by == ticket);
         });
     }
 }

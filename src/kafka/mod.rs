@@ -29,6 +29,7 @@ mod metrics;
 mod offset_commit;
 mod offset_fetch;
 mod outlet;
+mod patience;
 mod produce;
 mod producer_id;
 mod reply;

@@ -13,9 +13,11 @@ use futures_util::future::LocalBoxFuture;
 use smallvec::SmallVec;
 
 use super::Front;
+use super::connection::Connection;
 use super::memory::OversizeTurn;
+use super::patience::Progress;
 use super::reply::Reply;
-use super::transport::{Close, Progress, Stream};
+use super::transport::{Close, Stream};
 use crate::runtime::{Reservation, Signal};
 
 /// How many Produce requests of one connection may be under way.
@@ -64,10 +66,10 @@ impl Outlet {
     }
 
     /// Writes answers until the connection fails.
-    pub async fn run(&self, front: &Front, stream: &Stream) -> Close {
+    pub async fn run(&self, connection: &Connection, stream: &Stream) -> Close {
         loop {
             let mut batch = poll_fn(|cx| self.poll_batch(cx)).await;
-            let outcome = self.write(front, stream, &mut batch).await;
+            let outcome = self.write(connection, stream, &mut batch).await;
             if let Some(close) = outcome.err().or(batch.then) {
                 return close;
             }
@@ -105,14 +107,20 @@ impl Outlet {
         }
     }
 
-    async fn write(&self, front: &Front, stream: &Stream, batch: &mut Batch) -> Result<(), Close> {
-        let scheduler = front.scheduler();
+    async fn write(
+        &self,
+        connection: &Connection,
+        stream: &Stream,
+        batch: &mut Batch,
+    ) -> Result<(), Close> {
+        let (front, scheduler) = (&connection.front, connection.front.scheduler());
         let now = scheduler.uptime();
         let (mut progress, mut is_detached) = (Progress::new(now, now), false);
         loop {
+            let patience = connection.patience();
             let step = async { poll_fn(|cx| batch.poll_step(cx, stream)).await.map(Some) };
             let timeout = async {
-                scheduler.sleep(Progress::CHECK).await;
+                scheduler.sleep(patience).await;
                 Ok(None)
             };
             let (step, now) = (step.or(timeout).await?, scheduler.uptime());
@@ -134,8 +142,11 @@ impl Outlet {
                 return Err(Close::Stalled("response"));
             }
             let is_blocked = step.is_none() || !batch.chunks.is_empty();
-            if is_blocked && progress.lags(now) && self.holds_up_others(front, batch).await {
-                return Err(Close::Evicted("response"));
+            if is_blocked
+                && progress.lags(now, patience)
+                && self.holds_up_others(front, batch).await
+            {
+                return Err(connection.evict("response"));
             }
         }
     }

@@ -19,9 +19,8 @@ use crate::model::{ApiError, Codec, ErrorCode, Excerpt, PartitionName};
 use crate::partition::{Intake, Prepared, Produced, prepare};
 use crate::security::{Operation, Resource};
 
-/// Any shard may inflate this much at any time. More takes the process's [`OversizeTurn`].
-const SHARD_INFLATED_BYTES: usize = 2 << 20;
-
+/// A larger request of a version that is refused gets no answer.
+const MAX_OLD_REQUEST_BYTES: usize = 2 << 20;
 /// How much of an oversize request is being written at a time.
 const WAVE_BYTES: usize = 8 << 20;
 
@@ -182,7 +181,7 @@ impl Checker<'_> {
             internal: topic.is_internal(),
             may_delete: context.may(Operation::Delete, Resource::Topic(&topic.name)),
             now_ms: front.scheduler().now_ms(),
-            max_inflated_bytes: limits.max_inflated_bytes.min(SHARD_INFLATED_BYTES),
+            max_inflated_bytes: limits.max_inflated_bytes.min(front.memory.inflated_bytes()),
         };
         let mut outcome = prepare(batch.clone(), &intake);
         let may_inflate_further = codec.is_ok_and(|codec| codec != Codec::None)
@@ -215,7 +214,7 @@ impl Checker<'_> {
         }
         self.grown_bytes += bytes;
         context.hold(Room::Reserved(front.memory.large_requests.charge(bytes)));
-        if self.grown_bytes > SHARD_INFLATED_BYTES
+        if self.grown_bytes > front.memory.inflated_bytes()
             && let Some(turn) = self.turn().await
         {
             context.hold(Room::Oversize(turn));
@@ -297,7 +296,7 @@ fn refusal(
 /// them. A request is that of version 3 without its transactional id.
 async fn refuse_old_version(context: &Context, body: Bytes) -> Result<Reply, Close> {
     let message = "Produce v0 to v2 use record formats that are not supported; upgrade the client";
-    if body.len() > SHARD_INFLATED_BYTES {
+    if body.len() > MAX_OLD_REQUEST_BYTES {
         return Err(Close::Refused(message.into()));
     }
     let body = [&(-1i16).to_be_bytes(), &body[..]].concat();

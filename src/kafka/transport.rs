@@ -1,10 +1,9 @@
-//! The byte stream under a connection, and how long a peer may keep it waiting.
+//! The byte stream under a connection, and the reasons for which it ends.
 
 use std::cell::RefCell;
 use std::io;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::task::{Context, Poll};
 
 use futures_lite::{AsyncRead, AsyncWrite};
 
@@ -29,7 +28,7 @@ pub trait Transport: AsyncRead + AsyncWrite + Unpin {
             _ => 0,
         };
         buffer.truncate(filled + count);
-        Poll::Ready(ready!(outcome))
+        outcome
     }
 }
 
@@ -82,64 +81,5 @@ impl Close {
             Self::Unauthenticated => ("unauthenticated", false),
             Self::Stopping => ("stopping", false),
         }
-    }
-}
-
-/// How a request or a response is getting on. Times are uptimes.
-pub struct Progress {
-    /// When it began, which may be before it was given memory.
-    began: Duration,
-    /// When it was given memory.
-    granted: Duration,
-    moved: Duration,
-    bytes: usize,
-}
-
-impl Progress {
-    /// How often a transfer that waits for its peer is looked at.
-    pub const CHECK: Duration = Duration::from_millis(500);
-    const GRACE: Duration = Duration::from_secs(2);
-    const MIN_BYTES_PER_SECOND: f64 = 64.0 * 1024.0;
-
-    pub fn new(began: Duration, now: Duration) -> Self {
-        Self {
-            began,
-            granted: now,
-            moved: now,
-            bytes: 0,
-        }
-    }
-
-    pub fn advance(&mut self, bytes: usize, now: Duration) {
-        self.bytes += bytes;
-        self.moved = now;
-    }
-
-    pub fn silence(&self, now: Duration) -> Duration {
-        now - self.moved
-    }
-
-    /// Whether it should give up its memory if others wait for that.
-    pub fn lags(&self, now: Duration) -> bool {
-        let held = (now - self.granted).saturating_sub(Self::CHECK);
-        let trickles = (self.bytes as f64) < held.as_secs_f64() * Self::MIN_BYTES_PER_SECOND;
-        now - self.began >= Self::GRACE && (self.silence(now) >= Self::CHECK || trickles)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_transfer_lags_once_its_grace_is_over_if_it_is_silent_or_trickles() {
-        let at = Duration::from_millis;
-        let mut progress = Progress::new(at(0), at(0));
-        assert!(!progress.lags(at(1900)));
-        progress.advance(1, at(2900));
-        assert!(progress.lags(at(3000)));
-        progress.advance(1 << 20, at(3000));
-        assert!(!progress.lags(at(3400)));
-        assert!(progress.lags(at(3500)));
     }
 }

@@ -123,7 +123,7 @@ pub static SETTINGS: &[Setting] = &[
     kafka("retention.ms", Kind::Long(-1), "604800000", "log.retention.ms",
         "The age at which records are removed, or -1 for no limit."),
     kafka("segment.bytes", int_from(1 << 20), "1073741824", "log.segment.bytes",
-        "The size at which a new segment is started."),
+        "The size at which a new segment is started. A segment is at most 128 MiB, whatever this says."),
     kafka("segment.index.bytes", int_from(4), "10485760", "log.index.size.max.bytes", OWN_INDEX),
     kafka("segment.jitter.ms", Kind::Long(0), "0", "log.roll.jitter.ms",
         "No effect: starting a segment is cheap, so it is not spread out."),

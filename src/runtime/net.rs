@@ -8,6 +8,7 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::io::{PollState, PollableFd};
@@ -53,7 +54,7 @@ pub struct Socket {
     writable: PollState,
     /// The last read emptied the kernel's buffer, so the next one would only be told to wait.
     drained: bool,
-    full: bool,
+
     stream: PollableFd<TcpStream>,
 }
 
@@ -65,9 +66,27 @@ impl Socket {
             readable: PollState::new(),
             writable: PollState::new(),
             drained: false,
-            full: false,
+
             stream: PollableFd::new(stream)?,
         })
+    }
+
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.stream.get_ref().local_addr()
+    }
+
+    /// The kernel's estimate, or zero if it gives none.
+    pub fn round_trip(&self) -> Duration {
+        // SAFETY: `tcp_info` is all integers, for which zero is a value.
+        let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+        let (socket, mut size) = (
+            self.stream.as_raw_fd(),
+            size_of_val(&info) as libc::socklen_t,
+        );
+        let into = (&raw mut info).cast();
+        // SAFETY: the kernel writes at most `size` bytes to `info`.
+        unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut size) };
+        Duration::from_micros(info.tcpi_rtt.into())
     }
 
     /// Appends up to `limit` bytes to `buffer`, within its capacity. Gives 0 at the end.
@@ -140,15 +159,14 @@ impl AsyncWrite for Socket {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
+        // Each poll tries, since the kernel reports room only once a third of its buffer is free,
+        // and a slow reader would look like a stalled one.
         loop {
-            if this.full {
-                ready!(this.stream.poll_writable(cx, &mut this.writable))?;
+            match this.stream.get_ref().write_vectored(slices) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                outcome => return Poll::Ready(outcome),
             }
-            let outcome = this.stream.get_ref().write_vectored(slices);
-            this.full = matches!(&outcome, Err(e) if e.kind() == io::ErrorKind::WouldBlock);
-            if !this.full {
-                return Poll::Ready(outcome);
-            }
+            ready!(this.stream.poll_writable(cx, &mut this.writable))?;
         }
     }
 

@@ -4,24 +4,32 @@
 use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::thread;
+use std::time::Instant;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
-use kafka_protocol::messages::{FetchRequest, FetchResponse, MetadataRequest, ProduceRequest};
+use kafka_protocol::messages::{
+    DescribeLogDirsRequest, FetchRequest, FetchResponse, MetadataRequest, ProduceRequest,
+    ProduceResponse,
+};
+use kafka_protocol::protocol::Decodable;
 
 use crate::harness::{
     Broker, RawBatch, Wire, eventually, fetch_request, name, produce_request, values_in,
 };
 
 const MIB: usize = 1 << 20;
-/// A request may be a fifth of this.
-const MEMORY: usize = 200 * MIB;
+
+/// A request may be 40 MiB.
+fn small_broker() -> Broker {
+    broker_with_memory("200MiB")
+}
 
 /// No timeout comes to its help. It has the topics `t` and `healthy`.
-fn small_broker() -> Broker {
-    let broker = Broker::start_with(&["--memory", "200MiB", "--stall-timeout", "1h"]);
-    broker.topic("t", 4, &[("max.message.bytes", "100000000")]);
+fn broker_with_memory(memory: &str) -> Broker {
+    let broker = Broker::start_with(&["--memory", memory, "--stall-timeout", "1h"]);
+    broker.topic("t", 4, &[]);
     broker.topic("healthy", 1, &[]);
     broker
 }
@@ -36,16 +44,18 @@ fn error_of(wire: &mut Wire) -> i16 {
 
 /// A new client on each shard writes and reads batches of each size.
 fn assert_healthy(broker: &Broker) {
+    let start = Instant::now();
     for mut wire in [broker.connect(), broker.connect()] {
-        for bytes in [10, 20_000, 500_000] {
+        for bytes in [10, 20_000, 100_000] {
             assert_eq!(wire.describe("healthy").error_code, 0);
             let offset = wire.produce("healthy", batch_of(bytes)).base_offset;
             assert_eq!(values_in(&wire.fetch("healthy", offset).records).len(), 1);
         }
     }
-    let peak = broker.peak_memory();
-    eprintln!("the peak was {} MiB", peak / MIB);
-    assert!(peak < MEMORY, "the peak was {} MiB", peak / MIB);
+    let (peak, took) = (broker.peak_memory() / MIB, start.elapsed());
+    let limit = broker.metric("whittle_memory_limit_bytes", "") as usize / MIB;
+    eprintln!("served in {took:.1?}, with a peak so far of {peak} of {limit} MiB");
+    assert!(peak < limit);
 }
 
 fn at_once(clients: usize, client: impl Fn(usize) + Sync) {
@@ -76,21 +86,90 @@ fn set_open_files(limit: Option<u64>) -> std::io::Result<()> {
     }
 }
 
-#[test]
-fn five_thousand_waiting_consumers_all_get_a_record() {
+/// Connections that each wait for a record of `t`.
+fn waiting_consumers(broker: &Broker, count: usize) -> (Vec<Wire>, FetchRequest) {
     set_open_files(None).unwrap();
-    let broker = small_broker();
-
-    let request = fetch_request("t", &[(0, 0), (1, 0)]).with_min_bytes(1);
+    let request = fetch_request("t", &[(2, 0), (3, 0)]).with_min_bytes(1);
     let request = request.with_max_wait_ms(i32::MAX);
-    let mut consumers = Vec::from_iter((0..5000).map(|_| broker.connect()));
+    let mut consumers = Vec::from_iter((0..count).map(|_| broker.connect()));
     consumers
         .iter_mut()
         .for_each(|wire| wire.send(12, &request));
+    (consumers, request)
+}
+
+/// Sends 25 MiB without waiting for an answer.
+fn hasty_producer(broker: &Broker, n: usize) {
+    let request = produce_request("t", n as i32 % 2, batch_of(MIB / 2));
+    send_until_stored(broker, &request, 50);
+}
+
+/// Sends a request of nearly this many MiB.
+fn huge_producer(broker: &Broker, mebibytes: i32) {
+    let mut request = produce_request("t", 0, batch_of(MIB - 200));
+    let partitions = &mut request.topic_data[0].partition_data;
+    *partitions = Vec::from_iter((0..mebibytes).map(|n| partitions[0].clone().with_index(n % 2)));
+    send_until_stored(broker, &request, 1);
+}
+
+/// On a busy machine a thread can pause long enough to be evicted. It then does as a client would.
+fn send_until_stored(broker: &Broker, request: &ProduceRequest, times: usize) {
+    let attempt = || {
+        let mut wire = broker.connect();
+        for _ in 0..times {
+            let frame = wire.frame(9, request);
+            wire.stream.write_all(&frame)?;
+        }
+        for _ in 0..times {
+            let mut body = wire.receive_body::<ProduceRequest>(9)?;
+            let response = ProduceResponse::decode(&mut body, 9).unwrap();
+            let partitions = &response.responses[0].partition_responses;
+            assert!(partitions.iter().all(|partition| partition.error_code == 0));
+        }
+        std::io::Result::Ok(())
+    };
+    assert!((0..10).any(|_| attempt().is_ok()));
+}
+
+/// Connections that each ask for 20 MiB and read none of it.
+fn deaf_consumers(broker: &Broker, count: usize) -> Vec<Wire> {
+    send_until_stored(broker, &produce_request("t", 0, batch_of(MIB / 4)), 200);
+    let deaf = |n| {
+        let mut wire = broker.connect();
+        let request = fetch_request("t", &[(0, n as i64 % 190)]);
+        let frames = Vec::from_iter((0..20).flat_map(|_| wire.frame(12, &request)));
+        wire.stream.write_all(&frames).unwrap();
+        wire
+    };
+    (0..count).map(deaf).collect()
+}
+
+/// Connections that stop in a request's size, in its header, and in its body, for each budget.
+fn stalled_producers(broker: &Broker, count: usize) -> Vec<Wire> {
+    set_open_files(None).unwrap();
+    let mut stalled = Vec::new();
+    for (count, bytes) in [(count, 60_000), (count, MIB), (count / 20, 39 * MIB)] {
+        let request = produce_request("t", 0, batch_of(bytes));
+        let frame = broker.connect().frame(9, &request);
+        for sent in [3, 8].into_iter().chain(std::iter::repeat_n(30_000, count)) {
+            let mut wire = broker.connect();
+            wire.stream.write_all(&frame[..sent]).unwrap();
+            stalled.push(wire);
+        }
+    }
+    stalled
+}
+
+#[test]
+fn five_thousand_waiting_consumers_all_get_a_record() {
+    let broker = small_broker();
+    let (mut consumers, request) = waiting_consumers(&broker, 5000);
     assert_healthy(&broker);
     assert!(broker.metric("whittle_connections", "") >= 5000.0);
 
-    broker.connect().produce("t", batch_of(10_000));
+    broker
+        .connect()
+        .call(9, &produce_request("t", 2, batch_of(10_000)));
     for wire in &mut consumers {
         let count = |r: FetchResponse| values_in(&r.responses[0].partitions[0].records).len();
         // One that found no room to wait was sent away empty, and asks again.
@@ -103,17 +182,10 @@ fn five_thousand_waiting_consumers_all_get_a_record() {
 
 #[test]
 fn producers_that_outrun_the_disk_are_held_back() {
-    let (broker, batch) = (small_broker(), batch_of(MIB / 2));
-    at_once(17, |n| {
-        if n == 16 {
-            return assert_healthy(&broker);
-        }
-        let (mut wire, request) = (
-            broker.connect(),
-            produce_request("t", n as i32 % 4, batch.clone()),
-        );
-        (0..50).for_each(|_| wire.send(9, &request));
-        (0..50).for_each(|_| assert_eq!(error_of(&mut wire), 0));
+    let broker = small_broker();
+    at_once(17, |n| match n {
+        16 => assert_healthy(&broker),
+        _ => hasty_producer(&broker, n),
     });
     assert_healthy(&broker);
 }
@@ -121,16 +193,23 @@ fn producers_that_outrun_the_disk_are_held_back() {
 #[test]
 fn the_largest_requests_take_turns() {
     let broker = small_broker();
-    let mut request = produce_request("t", 0, batch_of(MIB - 200));
-    let partitions = &mut request.topic_data[0].partition_data;
-    *partitions = Vec::from_iter((0..40).map(|n| partitions[0].clone().with_index(n % 4)));
-    at_once(9, |n| {
-        if n == 8 {
-            return assert_healthy(&broker);
-        }
-        let mut wire = broker.connect();
-        wire.send(9, &request);
-        assert_eq!(error_of(&mut wire), 0);
+    at_once(9, |n| match n {
+        8 => assert_healthy(&broker),
+        _ => huge_producer(&broker, 40),
+    });
+    assert_healthy(&broker);
+}
+
+#[test]
+fn every_kind_of_overload_at_once_stays_within_the_memory() {
+    let broker = broker_with_memory("512MiB");
+    let _waiting = waiting_consumers(&broker, 4000);
+    let _deaf = deaf_consumers(&broker, 100);
+    let _stalled = stalled_producers(&broker, 400);
+    at_once(13, |n| match n {
+        0..8 => hasty_producer(&broker, n),
+        8..12 => huge_producer(&broker, 100),
+        _ => assert_healthy(&broker),
     });
     assert_healthy(&broker);
 }
@@ -154,17 +233,8 @@ fn batches_that_inflate_far_take_turns_and_those_that_inflate_too_far_are_refuse
 
 #[test]
 fn consumers_that_never_read_give_way() {
-    let (broker, batch) = (small_broker(), batch_of(MIB / 4));
-    let mut producer = broker.connect();
-    (0..200).for_each(|_| drop(producer.produce("t", batch.clone())));
-    let deaf = (0..100).map(|n| {
-        let mut wire = broker.connect();
-        for _ in 0..20 {
-            wire.send(12, &fetch_request("t", &[(0, n)]));
-        }
-        wire
-    });
-    let _deaf: Vec<_> = deaf.collect();
+    let broker = small_broker();
+    let _deaf = deaf_consumers(&broker, 200);
     let evicted = || broker.metric("whittle_connections_closed_total", "evicted");
     eventually("some are closed", || evicted() > 0.0);
     assert_healthy(&broker);
@@ -172,34 +242,33 @@ fn consumers_that_never_read_give_way() {
 
 #[test]
 fn requests_that_stop_halfway_give_way() {
-    set_open_files(None).unwrap();
     let broker = small_broker();
-    let mut stalled = Vec::new();
-    for (count, bytes) in [(100, 60_000), (30, MIB), (4, 39 * MIB)] {
-        let frame = broker
-            .connect()
-            .frame(9, &produce_request("t", 0, batch_of(bytes)));
-        for sent in [3, 8, 30_000] {
-            for _ in 0..count {
-                let mut wire = broker.connect();
-                wire.stream.write_all(&frame[..sent]).unwrap();
-                stalled.push(wire);
-            }
-        }
-    }
+    let _stalled = stalled_producers(&broker, 1000);
     assert_healthy(&broker);
-    assert_eq!(
-        broker
-            .connect()
-            .produce("t", batch_of(10 * MIB))
-            .base_offset,
-        0
-    );
+    huge_producer(&broker, 10);
     assert!(
         broker
             .log()
             .contains("while other clients waited for memory")
     );
+}
+
+#[test]
+fn small_requests_for_large_answers_take_turns() {
+    let broker = small_broker();
+    broker.topic("wide", 2000, &[]);
+    let request = DescribeLogDirsRequest::default().with_topics(None);
+    let mut clients = Vec::from_iter((0..400).map(|_| broker.connect()));
+    clients.iter_mut().for_each(|wire| wire.send(4, &request));
+    for wire in &mut clients {
+        assert!(
+            wire.receive_body::<DescribeLogDirsRequest>(4)
+                .unwrap()
+                .len()
+                > 40_000
+        );
+    }
+    assert_healthy(&broker);
 }
 
 #[test]

@@ -22,8 +22,9 @@ use super::transport::Close;
 use crate::model::{ApiError, ErrorCode};
 use crate::partition::Fetched;
 
-/// The longest wait of a fetch for whose list of partitions there is no room.
-const UNBUDGETED_WAIT: Duration = Duration::from_millis(100);
+/// A fetch with no room for its list of partitions cannot wait for records. If it finds none, its
+/// answer is held back this long, so that the consumer does not spin.
+const UNBUDGETED_DELAY: Duration = Duration::from_millis(100);
 /// While records trickle towards `min_bytes`, they are counted again after ever longer rests.
 const FIRST_REST: Duration = Duration::from_millis(1);
 const LONGEST_REST: Duration = Duration::from_millis(50);
@@ -63,14 +64,16 @@ pub async fn fetch(context: &Context, body: Bytes) -> Result<Reply, Close> {
             return body.into_reply(context, front.memory.fetched.charge(0));
         }
     };
+    let mut delay = Duration::ZERO;
     match session.is_budgeted() {
         true => context.release_request(),
-        false => terms.max_wait = terms.max_wait.min(UNBUDGETED_WAIT),
+        false => delay = std::mem::take(&mut terms.max_wait).min(UNBUDGETED_DELAY),
     }
     let plan = Plan::new(context, session.entries(), terms);
     let (mut outcomes, memory) = poll(context, &plan, terms).await.into_outcomes(plan);
     trim(session.entries(), &mut outcomes, terms.max_bytes);
 
+    let is_empty = memory.bytes() == 0;
     let (id, mut parts) = (session.id(), Vec::new());
     for (entry, outcome) in session.tell(outcomes) {
         let outcome = outcome.map_err(|mut error| {
@@ -87,7 +90,12 @@ pub async fn fetch(context: &Context, body: Bytes) -> Result<Reply, Close> {
         });
     }
     state.session.set((id != 0).then_some(session));
-    encode(context.version, 0, id, parts).into_reply(context, memory)
+    let reply = encode(context.version, 0, id, parts).into_reply(context, memory);
+    if is_empty && terms.min_bytes > 0 && !delay.is_zero() {
+        context.release_request();
+        front.scheduler().sleep(delay).await;
+    }
+    reply
 }
 
 /// Reads until there is enough, or the wait is over. No records are held while it waits.

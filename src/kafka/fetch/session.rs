@@ -14,7 +14,7 @@ use crate::model::{ApiError, ErrorCode, Offset, TopicId};
 use crate::runtime::{Budget, Reservation};
 
 /// What an entry costs, with its part in a fetch that waits.
-const ENTRY_BYTES: usize = 256;
+const ENTRY_BYTES: usize = 448;
 const STARTS_SESSION: i32 = 0;
 const WANTS_NO_SESSION: i32 = -1;
 
