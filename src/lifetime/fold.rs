@@ -111,6 +111,13 @@ impl Lifetimes {
         }
     }
 
+    /// Whether what was read back can be that of a log which ends at `end`.
+    pub fn is_sound_below(&self, end: Offset) -> bool {
+        let sets = [&self.control, &self.doomed, &self.tombstones];
+        self.liveness.is_sound_below(end)
+            && sets.iter().all(|set| set.is_sound_within(Offset(0)..end))
+    }
+
     /// Whether each record has two entries in the key index: one for its key and one for its group.
     pub fn lists_records_twice(&self) -> bool {
         let rules = self.rules.as_ref();

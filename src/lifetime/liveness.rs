@@ -76,6 +76,11 @@ impl Liveness {
         self.log_start
     }
 
+    pub(super) fn is_sound_below(&self, end: Offset) -> bool {
+        (Offset(0)..=end).contains(&self.log_start)
+            && self.ended.is_sound_within(self.log_start..end)
+    }
+
     /// Changes when a record ends, and when the counts are taken.
     pub fn version(&self) -> u64 {
         self.counts.0.iter().sum()

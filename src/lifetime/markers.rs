@@ -117,6 +117,16 @@ impl Marker {
         Err(refusal(self.header(), &cause, name, self.record))
     }
 
+    /// Whether a marker that was read back can belong to a batch with these offsets.
+    pub fn is_sound_in(&self, offsets: &std::ops::Range<Offset>) -> bool {
+        let (own, span) = (offsets.start + i64::from(self.record), self.span(offsets.start));
+        let last = match self.action {
+            Action::Delete(..) => own,
+            _ => own - 1,
+        };
+        own < offsets.end && *span.start() >= Offset(0) && *span.end() <= last
+    }
+
     /// The offsets among which it ends records, once its batch is at `base_offset`.
     pub fn span(&self, base_offset: Offset) -> std::ops::RangeInclusive<Offset> {
         let own = base_offset + i64::from(self.record);

@@ -29,6 +29,25 @@ impl OffsetSet {
         self.partial.is_empty() && self.whole.is_empty()
     }
 
+    /// Whether a set that was read back is well formed, and has no offset outside `range`.
+    pub fn is_sound_within(&self, range: Range<Offset>) -> bool {
+        let is_page = |&offset: &i64| offset >= 0 && split(offset).1 == 0;
+        let is_within = |first: i64, last: i64| range.start.0 <= first && last < range.end.0;
+        let mut end_before = 0;
+        self.whole.iter().all(|(&start, &end)| {
+            std::mem::replace(&mut end_before, end) <= start
+                && [start, end].iter().all(is_page)
+                && start < end
+                && is_within(start, end - 1)
+        }) && self.partial.iter().all(|(page, bitmap)| {
+            let edges = bitmap.min().zip(bitmap.max());
+            let edges = edges.map(|(first, last)| (i64::from(first), i64::from(last)));
+            is_page(page)
+                && self.end_of_whole(*page).is_none()
+                && edges.is_some_and(|(a, b)| b < PAGE && is_within(page + a, page + b))
+        })
+    }
+
     #[inline]
     pub fn contains(&self, offset: Offset) -> bool {
         let (page, low) = split(offset.0);

@@ -1,6 +1,7 @@
 //! Saves the fold, the key index and the list of segments, as one.
 
 use std::cell::Cell;
+use std::path::Path;
 
 use super::Partition;
 use super::key_index::RunInfo;
@@ -82,8 +83,15 @@ pub fn restore(log: &Log, saved: Option<&[u8]>) -> Result<(State, Runs), Storage
         let random = || log.store().scheduler.random();
         return Ok((State::new(DigestSeed(random(), random())), Some(Vec::new())));
     };
-    let unreadable = |_| StorageError::damaged(log.dir(), 0, "its checkpoint cannot be read");
-    postcard::from_bytes(saved).map_err(unreadable)
+    decode(saved, log.dir())
+}
+
+pub fn decode(saved: &[u8], dir: &Path) -> Result<(State, Runs), StorageError> {
+    let read = postcard::from_bytes::<(State, Runs)>(saved).ok();
+    let read = read.filter(|(state, runs)| {
+        state.is_sound() && runs.iter().flatten().all(RunInfo::is_sound)
+    });
+    read.ok_or_else(|| StorageError::damaged(dir, 0, "its checkpoint cannot be read"))
 }
 
 /// What a checkpoint holds of a serialised [`State`] that came without its key index.

@@ -55,6 +55,35 @@ pub enum Entry {
 
 impl Entry {
     pub fn decode(frame: &StoredFrame) -> Result<Self, BatchError> {
+        let entry = Self::parse(frame)?;
+        match entry.fits(&frame.header) {
+            true => Ok(entry),
+            false => Err(BatchError::Malformed("an entry does not fit its frame")),
+        }
+    }
+
+    /// A CRC shows that the bytes are those written. This is what the fold takes for granted besides.
+    fn fits(&self, frame: &FrameHeader) -> bool {
+        let (offsets, before) = (frame.offsets(), Offset(0)..frame.base_offset);
+        match self {
+            Self::Batch(Batch { header, .. }, markers) => {
+                header.base_offset == offsets.start
+                    && offsets.contains(&header.last_offset())
+                    && markers.iter().all(|marker| marker.is_sound_in(&offsets))
+            }
+            _ if frame.offset_count > 0 => false,
+            Self::Command(
+                Command::DeleteRecords { before: start } | Command::RetainFrom { start },
+            ) => *start <= before.end,
+            Self::Command(Command::Clean(cleaning)) => {
+                cleaning.ended.is_sound_within(before.clone())
+                    && cleaning.tombstones.is_sound_within(before)
+            }
+            _ => true,
+        }
+    }
+
+    fn parse(frame: &StoredFrame) -> Result<Self, BatchError> {
         let unreadable = |_| BatchError::Malformed("an entry cannot be read");
         match frame.payload.split_first() {
             Some((&BATCH, rest)) => {

@@ -10,6 +10,8 @@ mod checkpoint;
 mod cleaner;
 mod entry;
 mod fetch;
+#[cfg(any(test, feature = "internals"))]
+pub mod fuzz;
 mod handle;
 mod intake;
 mod key_index;

@@ -80,6 +80,15 @@ impl State {
         }
     }
 
+    /// Whether a state that was read back keeps to what the fold takes for granted.
+    pub fn is_sound(&self) -> bool {
+        let (end, stable) = (self.applied.offset, self.stable());
+        let edges = [self.settled.offset, stable.offset, self.high_watermark, self.unheld_watermark];
+        edges.iter().all(|edge| (Offset(0)..=end).contains(edge))
+            && self.settled.index.max(stable.index) <= self.applied.index
+            && self.lifetimes.is_sound_below(end)
+    }
+
     pub fn marks(&self) -> Watermarks {
         let log_start = self.lifetimes.liveness().log_start();
         let high_watermark = self.high_watermark.max(log_start);

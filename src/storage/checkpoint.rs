@@ -8,7 +8,7 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 
 use super::log::TermStart;
-use super::segment::Stretch;
+use super::segment::{MAX_COUNT, Stretch};
 use super::{Log, Segment, StorageError, Summary, Tip, blob};
 use crate::model::LogIndex;
 
@@ -27,6 +27,24 @@ pub struct Manifest {
     pub terms: Vec<TermStart>,
     pub swept_through: LogIndex,
     pub last_generation: u64,
+}
+
+impl Manifest {
+    /// Whether one that was read back describes a log.
+    fn is_sound(&self) -> bool {
+        let in_order = |a: &Summary, b: &Summary| {
+            a.last_index < b.id.first_index && a.end_offset <= b.base_offset
+        };
+        let (last, tip) = (self.segments.last(), self.tip);
+        let fits_open = |stretches| last.is_some_and(|last| last.is_indexed_by(stretches));
+        self.segments.iter().all(Summary::is_sound)
+            && self.segments.is_sorted_by(in_order)
+            && last.is_none_or(|it| it.last_index <= tip.index && it.end_offset <= tip.end_offset)
+            && self.open_stretches.as_deref().is_none_or(fits_open)
+            && [tip.index.0, tip.end_offset.0 as u64, self.last_generation]
+                .iter()
+                .all(|&count| count < MAX_COUNT)
+    }
 }
 
 /// The log's side of a checkpoint, taken at one moment.
@@ -134,5 +152,10 @@ pub async fn write(log: &Log, manifest: &Manifest, state: &[u8]) -> Result<(), S
 
 /// The manifest and the state in a log's checkpoint.
 pub async fn read(store: &super::Store, dir: &Path) -> Result<(Manifest, Vec<u8>), StorageError> {
-    blob::read(store, MAGIC, &dir.join(FILE_NAME)).await
+    let path = dir.join(FILE_NAME);
+    let (manifest, state): (Manifest, _) = blob::read(store, MAGIC, &path).await?;
+    match manifest.is_sound() {
+        true => Ok((manifest, state)),
+        false => Err(StorageError::damaged(&path, 0, "it contradicts itself")),
+    }
 }

@@ -10,6 +10,8 @@ mod direct;
 mod disk;
 mod error;
 mod frame;
+#[cfg(any(test, feature = "internals"))]
+pub mod fuzz;
 mod log;
 mod read;
 mod recovery;

@@ -18,6 +18,10 @@ const INDEX_MAGIC: blob::Magic = b"whit-idx";
 pub const FIRST_FRAME: u64 = 32;
 /// A new stretch starts with the first frame that is this far into the last.
 const STRETCH_BYTES: u64 = 128 << 10;
+/// No log comes near this many entries or offsets.
+pub const MAX_COUNT: u64 = 1 << 60;
+/// No segment comes near this size, nor this many records.
+const MAX_SIZE: u64 = 1 << 40;
 
 /// Names a segment within its log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -91,6 +95,22 @@ impl Summary {
 
     pub fn is_empty(&self) -> bool {
         self.size_bytes == FIRST_FRAME
+    }
+
+    pub(super) fn is_sound(&self) -> bool {
+        (FIRST_FRAME..MAX_SIZE).contains(&self.size_bytes)
+            && self.record_count < MAX_SIZE
+            && (LogIndex(1)..=self.last_index).contains(&self.id.first_index)
+            && (Offset(0)..=self.end_offset).contains(&self.base_offset)
+    }
+
+    /// Whether stretches that were read back can be its index.
+    pub(super) fn is_indexed_by(&self, stretches: &[Stretch]) -> bool {
+        let is_first = |it: &Stretch| (it.position, it.first_index) == (FIRST_FRAME, self.id.first_index);
+        let fits = |it: &Stretch| it.position < self.size_bytes && it.record_count < MAX_SIZE;
+        stretches.first().is_some_and(is_first)
+            && stretches.iter().all(fits)
+            && stretches.is_sorted_by(|a, b| a.position < b.position)
     }
 
     /// Accounts for frames that follow the last.
@@ -213,7 +233,7 @@ impl Segment {
         let summary = self.summary();
         let saved = blob::read::<(u32, Vec<Stretch>)>(store, INDEX_MAGIC, &self.index_path()).await;
         let stretches = match saved {
-            Ok((salt, stretches)) if salt == summary.salt => stretches,
+            Ok((salt, stretches)) if salt == summary.salt && summary.is_indexed_by(&stretches) => stretches,
             _ => {
                 let stretches = self.rebuild_index(store).await?;
                 tracing::warn!(path = ?self.index_path(), "rebuilt a missing or damaged index");

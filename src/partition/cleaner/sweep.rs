@@ -175,7 +175,7 @@ impl Partition {
                 && last.end_offset > self.state.borrow().lifetimes.clean_below())
     }
 
-    pub(super) async fn sweep(&self, loads: Vec<Load>) -> Result<(), StorageError> {
+    pub(in crate::partition) async fn sweep(&self, loads: Vec<Load>) -> Result<(), StorageError> {
         let (Some(first), Some(last)) = (loads.first(), loads.last()) else {
             return Ok(());
         };

@@ -31,6 +31,11 @@ pub struct RunInfo {
 }
 
 impl RunInfo {
+    /// Whether sums of the numbers that were read back stay far from overflow.
+    pub fn is_sound(&self) -> bool {
+        self.number.max(self.entries).max(self.filter_blocks) < 1 << 48
+    }
+
     pub fn pages(&self) -> u64 {
         self.entries.div_ceil(PAGE_ENTRIES)
     }
