@@ -1,0 +1,1 @@
+"""The soak: its topics and their models, their clients, and its command."""
