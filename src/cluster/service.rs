@@ -55,6 +55,10 @@ impl Cluster {
         &self.id
     }
 
+    pub fn limits(&self) -> &crate::model::Limits {
+        &self.config.limits
+    }
+
     pub fn metadata(&self) -> Arc<Metadata> {
         self.metadata.borrow().clone()
     }

@@ -62,10 +62,11 @@ impl Coordinator for GroupCoordinator {
         cluster: Rc<Cluster>,
         quota: Rc<Quota>,
     ) -> Result<Self, ErrorCode> {
+        let table = Table::new(quota, cluster.limits().offset_retention);
         let this = Self {
             tenure,
             cluster,
-            table: RefCell::new(Table::new(quota)),
+            table: RefCell::new(table),
             position: Cell::default(),
             reading: Turn::default(),
         };

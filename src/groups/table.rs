@@ -15,7 +15,6 @@ use super::records::{GroupValue, Key, OffsetValue};
 use crate::coordinator::{Charge, Now, Quota, Unreadable, Write, decode, encode};
 use crate::model::{ErrorCode, Excerpt, Offset, PartitionKey, TopicId};
 
-const OFFSET_RETENTION_MS: i64 = 7 * 24 * 60 * 60 * 1000;
 /// How long an empty group without offsets can still be listed and described.
 const EMPTY_GROUP_RETENTION_MS: i64 = 10 * 60 * 1000;
 
@@ -46,6 +45,7 @@ pub struct Table {
     /// The groups that have offsets in each producer's open transaction.
     open_transactions: HashMap<i64, BTreeSet<String>>,
     quota: Rc<Quota>,
+    offset_retention_ms: i64,
     writes: Vec<Write>,
     commits: u64,
     /// No group has anything to do before this.
@@ -53,11 +53,12 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(quota: Rc<Quota>) -> Self {
+    pub fn new(quota: Rc<Quota>, offset_retention: Duration) -> Self {
         Self {
             entries: HashMap::new(),
             open_transactions: HashMap::new(),
             quota,
+            offset_retention_ms: offset_retention.as_millis() as i64,
             writes: Vec::new(),
             commits: 0,
             deadline: None,
@@ -284,7 +285,7 @@ impl Table {
             if entry.last_commit > replayed_commits {
                 return true;
             }
-            let expired = entry.expired_offsets(topics, now.wall_ms);
+            let expired = entry.expired_offsets(topics, self.offset_retention_ms, now.wall_ms);
             let keys = expired.into_iter().map(|key| Key::Offset(id, key));
             self.writes.extend(keys.map(tombstone));
             let emptied_ms = entry.group.roster().emptied_ms;
@@ -347,7 +348,12 @@ impl Entry {
         self.offsets_charge.set(self.offsets.size_bytes());
     }
 
-    fn expired_offsets(&self, topics: &impl Topics, now_ms: i64) -> Vec<PartitionKey> {
+    fn expired_offsets(
+        &self,
+        topics: &impl Topics,
+        retention_ms: i64,
+        now_ms: i64,
+    ) -> Vec<PartitionKey> {
         let subscriptions = self.group.subscriptions();
         let emptied_ms = self.group.roster().emptied_ms;
         let expired = |(key, commit): &(PartitionKey, &Commit)| {
@@ -355,7 +361,7 @@ impl Entry {
                 return topics.version() > commit.topic_seen_in;
             };
             let unused_since_ms = commit.committed_ms.max(emptied_ms.unwrap_or(i64::MIN));
-            let default_ms = unused_since_ms.saturating_add(OFFSET_RETENTION_MS);
+            let default_ms = unused_since_ms.saturating_add(retention_ms);
             commit.expires_ms.unwrap_or(default_ms) <= now_ms
                 && !is_in_use(&subscriptions, Some(name))
                 && !self.offsets.is_pending(*key)

@@ -17,6 +17,7 @@ const OWN: &[(&str, Kind, Reader)] = &[
     ("auto.create.topics.enable", Kind::Boolean, |c| c.auto_create_topics.to_string()),
     ("broker.id", INT, |c| c.node_id.to_string()),
     ("connections.max.idle.ms", LONG, |c| c.limits.idle_timeout.as_millis().to_string()),
+    ("connections.max.reauth.ms", LONG, |c| c.security.max_session.unwrap_or_default().as_millis().to_string()),
     ("default.replication.factor", INT, |_| 1.to_string()),
     ("delete.topic.enable", Kind::Boolean, |_| true.to_string()),
     ("fetch.max.bytes", INT, |c| c.limits.max_fetch_bytes.to_string()),
@@ -25,7 +26,9 @@ const OWN: &[(&str, Kind, Reader)] = &[
     ("max.connections", INT, |c| c.limits.max_connections.to_string()),
     ("node.id", INT, |c| c.node_id.to_string()),
     ("num.partitions", INT, |c| c.default_partitions.to_string()),
+    ("offsets.retention.minutes", INT, |c| c.limits.offset_retention.as_secs().div_ceil(60).to_string()),
     ("socket.request.max.bytes", INT, |c| c.limits.max_request_bytes.to_string()),
+    ("transaction.max.timeout.ms", INT, |c| c.limits.max_transaction_timeout.as_millis().min(i32::MAX as u128).to_string()),
 ];
 
 pub fn entries(config: &BrokerConfig) -> Vec<Entry> {

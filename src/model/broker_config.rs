@@ -65,6 +65,10 @@ pub struct Limits {
     pub max_connections: usize,
     /// Idempotent producers remembered, counted once for each partition that they write to.
     pub max_producers: usize,
+    /// The longest timeout that a producer may ask for its transactions.
+    pub max_transaction_timeout: Duration,
+    /// How long committed offsets outlive their group's use of them.
+    pub offset_retention: Duration,
     /// Produce is refused when the disk has less room than this.
     pub min_free_bytes: u64,
     /// A connection with nothing under way is closed after this long.
@@ -113,6 +117,8 @@ impl Default for Limits {
             max_partitions: 20_000,
             max_connections: 10_000,
             max_producers: 200_000,
+            max_transaction_timeout: Duration::from_secs(15 * 60),
+            offset_retention: Duration::from_secs(7 * 24 * 60 * 60),
             min_free_bytes: 256 << 20,
             idle_timeout: Duration::from_secs(600),
             stall_timeout: Duration::from_secs(30),

@@ -107,7 +107,7 @@ impl Coordinator for TransactionCoordinator {
 impl TransactionCoordinator {
     /// Gives `id` a new epoch, after aborting the transaction that the last one left open.
     pub async fn init(self: &Rc<Self>, id: &str, init: Init) -> Result<Producer, ErrorCode> {
-        init.check()?;
+        init.check(self.cluster.limits().max_transaction_timeout)?;
         let is_known = self.slots.borrow().contains_key(id);
         if !is_known && !self.admits(id, Slot::bytes(id, 0)) {
             return Err(ErrorCode::PolicyViolation);

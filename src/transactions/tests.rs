@@ -46,13 +46,13 @@ fn stored(step: Result<InitStep, ErrorCode>) -> Transaction {
 }
 
 #[test]
-fn a_timeout_must_be_positive_and_at_most_fifteen_minutes() {
+fn a_timeout_must_be_positive_and_within_the_limit() {
     let check = |timeout_ms| {
         Init {
             timeout_ms,
             ..STARTING
         }
-        .check()
+        .check(std::time::Duration::from_secs(900))
     };
     assert_eq!(check(0), Err(InvalidTransactionTimeout));
     assert_eq!(check(900_000), Ok(()));

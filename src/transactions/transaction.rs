@@ -3,12 +3,12 @@
 //! No method changes the state. Each returns the next one, which counts once it is durable.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::{ErrorCode, PartitionKey, Producer};
 
-const MAX_TIMEOUT_MS: i32 = 15 * 60 * 1000;
 /// An id that is not used for this long is forgotten.
 const RETENTION_MS: i64 = 7 * 24 * 60 * 60 * 1000;
 /// The last epoch that a producer is given. The one above is kept for fencing it.
@@ -97,8 +97,8 @@ impl Phase {
 }
 
 impl Init {
-    pub fn check(&self) -> Result<(), ErrorCode> {
-        let valid = (1..=MAX_TIMEOUT_MS).contains(&self.timeout_ms);
+    pub fn check(&self, max_timeout: Duration) -> Result<(), ErrorCode> {
+        let valid = (1..=max_timeout.as_millis() as i64).contains(&self.timeout_ms.into());
         valid
             .then_some(())
             .ok_or(ErrorCode::InvalidTransactionTimeout)

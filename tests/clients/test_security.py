@@ -6,12 +6,13 @@ import subprocess
 import time
 from pathlib import Path
 
-import kafka
 import kafka.admin
 import kafka.errors
 import pytest
-from broker import Broker, eventually, run
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition, admin
+
+import kafka
+from broker import Broker, eventually, run
 
 PASSWORDS = {"admin": "correct horse", "ann": "battery-staple"}
 MECHANISMS = ["SCRAM-SHA-256", "SCRAM-SHA-512", "PLAIN"]
@@ -244,9 +245,8 @@ def test_kafkas_own_tools_manage_users_and_acls(secured, tmp_path):
         )
         program = Path(os.environ["KAFKA_HOME"]) / f"bin/kafka-{name}.sh"
         target = ["--bootstrap-server", secured.sasl, "--command-config", tmp_path / "client.properties"]
-        light = {"LOG_DIR": str(tmp_path), "KAFKA_JVM_PERFORMANCE_OPTS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"}
         command = [program, *target, *line.split()]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | light, timeout=120, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
         return done.stdout + done.stderr
 
     grant = "--add --allow-principal User:bob --producer --topic ord --resource-pattern-type prefixed"

@@ -74,8 +74,7 @@ class Session:
                 sys.exit(f"$ {step.command}\nnever ended")
         if (shell.returncode, output) != (0, step.output):
             sys.exit(
-                f"$ {step.command}\n{output}{errors}"
-                f"ended with {shell.returncode}, and the page shows:\n{step.output}"
+                f"$ {step.command}\n{output}{errors}ended with {shell.returncode}, and the page shows:\n{step.output}"
             )
 
 
@@ -137,9 +136,7 @@ def run_page(page: str, binary: Path, with_java: bool) -> None:
         text = (ROOT / page).read_text().replace(ADDRESS_ON_PAGE, session.address)
         blocks: list[list[Step]] = []
         producer = None
-        for kind, code in re.findall(
-            r"^```(console|java)\n(.*?)^```", text, re.MULTILINE | re.DOTALL
-        ):
+        for kind, code in re.findall(r"^```(console|java)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
             if kind == "console":
                 blocks.append(console_steps(code))
             elif with_java and producer is None:

@@ -6,9 +6,11 @@ use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::process::Command;
 
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestTopic;
 use kafka_protocol::messages::{
-    GroupId, InitProducerIdRequest, OffsetCommitRequest, TransactionalId,
+    ApiKey, ApiVersionsRequest, DescribeConfigsRequest, GroupId, InitProducerIdRequest,
+    OffsetCommitRequest, TransactionalId,
 };
 
 use crate::harness::{
@@ -152,6 +154,45 @@ fn the_docs_list_every_setting() {
     let table = section("docs/configuration.md", "Settings");
     let listed = rows(&table).map(|row| row[0]);
     assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(settings));
+}
+
+#[test]
+fn the_docs_list_every_topic_config_with_its_default_and_whether_it_has_an_effect() {
+    let broker = Broker::start();
+    broker.topic("t", 1, &[]);
+    let topic = DescribeConfigsResource::default()
+        .with_resource_type(2)
+        .with_resource_name(text("t"));
+    let request = DescribeConfigsRequest::default()
+        .with_resources(vec![topic])
+        .with_include_documentation(true);
+    let described = broker.connect().call(4, &request).results.remove(0);
+    let served = described.configs.iter().map(|config| {
+        let default = config.value.as_deref();
+        let default = default.filter(|it| !["", "9223372036854775807"].contains(it));
+        let documentation = config.documentation.as_deref().unwrap();
+        let acts = !documentation.starts_with("No effect");
+        (config.name.as_str(), default.unwrap_or("none"), acts)
+    });
+    let tables = section("docs/configuration.md", "Topic configs");
+    let (acting, idle) = tables.split_once("### Configs without effect").unwrap();
+    let listed = [(acting, true), (idle, false)]
+        .into_iter()
+        .flat_map(|(table, acts)| rows(table).map(move |row| (row[0], row[1], acts)));
+    assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(served));
+}
+
+#[test]
+fn the_docs_list_every_api_with_its_versions() {
+    let broker = Broker::start();
+    let advertised = broker.connect().call(0, &ApiVersionsRequest::default());
+    let served = advertised.api_keys.iter().map(|api| {
+        let key = ApiKey::try_from(api.api_key).unwrap();
+        format!("{key:?} {}-{}", api.min_version, api.max_version)
+    });
+    let table = section("docs/compatibility.md", "APIs");
+    let listed = rows(&table).map(|row| format!("{} {}", row[0], row[1]));
+    assert_eq!(BTreeSet::from_iter(listed), BTreeSet::from_iter(served));
 }
 
 #[test]

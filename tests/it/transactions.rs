@@ -382,6 +382,14 @@ fn a_bad_id_or_timeout_and_ids_beyond_the_memory_are_refused() {
 }
 
 #[test]
+fn the_limit_on_timeouts_is_a_setting() {
+    let (_broker, mut wire) = broker_with_topic(&["--max-transaction-timeout", "1h"]);
+    let mut refusal = |timeout_ms| Writer::init(&mut wire, "slow", 5, timeout_ms).err();
+    assert_eq!(refusal(3_600_000), None);
+    assert_eq!(refusal(3_600_001), Some(Error::InvalidTransactionTimeout));
+}
+
+#[test]
 fn a_thousand_groups_and_ten_thousand_transactional_ids_fit_in_the_default_memory() {
     let (mut broker, _) = broker_with_topic(&["--memory", "1GiB"]);
     std::thread::scope(|scope| {

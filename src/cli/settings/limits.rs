@@ -29,6 +29,14 @@ pub struct LimitSettings {
     /// The most idempotent producers remembered, counted once for each partition written to
     #[arg(long, value_name = "COUNT", default_value = count(|it| it.max_producers))]
     max_producers: NonZeroUsize,
+    /// The longest timeout that a producer may ask for its transactions
+    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
+    #[arg(default_value = time(|it| it.max_transaction_timeout))]
+    max_transaction_timeout: Duration,
+    /// Forget committed offsets that their group has not used for this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
+    #[arg(default_value = time(|it| it.offset_retention))]
+    offset_retention: Duration,
     /// Refuse to store records when the disk has less room than this
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     #[arg(default_value = size(|it| it.min_free_bytes))]
@@ -52,6 +60,8 @@ impl LimitSettings {
             max_partitions: self.max_partitions.get(),
             max_connections: self.max_connections.get(),
             max_producers: self.max_producers.get(),
+            max_transaction_timeout: self.max_transaction_timeout,
+            offset_retention: self.offset_retention,
             min_free_bytes: self.min_free_space,
             idle_timeout: self.idle_timeout,
             stall_timeout: self.stall_timeout,

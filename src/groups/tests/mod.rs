@@ -17,6 +17,7 @@ use crate::model::{ErrorCode, Offset, PartitionKey, TopicId};
 
 const GROUP: &str = "g";
 const SESSION_MS: u64 = 10_000;
+const RETENTION_MS: u64 = 3 * 24 * 60 * 60 * 1000;
 const REBALANCE_MS: u64 = 60_000;
 const ORDERS: PartitionKey = first_partition_of(1);
 const USERS: PartitionKey = first_partition_of(2);
@@ -128,7 +129,7 @@ impl World {
     fn with_quota(bytes: usize) -> Self {
         let quota = Quota::new("groups", bytes);
         Self {
-            table: Table::new(quota.clone()),
+            table: Table::new(quota.clone(), Duration::from_millis(RETENTION_MS)),
             quota,
             topics: Catalog(1, vec![(ORDERS, "orders"), (USERS, "users")]),
             now: Now::default(),
@@ -259,7 +260,7 @@ impl World {
     }
 
     fn restart(&mut self) {
-        self.table = Table::new(self.quota.clone());
+        self.table = Table::new(self.quota.clone(), Duration::from_millis(RETENTION_MS));
         self.replayed = 0;
         self.replay(Some(self.now.uptime));
         self.table.finish_loading();

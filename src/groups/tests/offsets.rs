@@ -7,7 +7,6 @@ use super::*;
 use crate::groups::member::subscribed_topics;
 
 const ANONYMOUS: (&str, i32) = ("", -1);
-const WEEK_MS: u64 = 7 * 24 * 60 * 60 * 1000;
 
 impl World {
     fn sweep(&mut self) {
@@ -128,12 +127,12 @@ fn offsets_of_a_subscribed_topic_can_not_be_deleted() {
 }
 
 #[test]
-fn offsets_expire_a_week_after_the_group_empties() {
+fn offsets_expire_when_the_group_has_been_empty_for_the_retention() {
     let mut world = World::stable(&["a"]);
     world.commit(("a", 1), (ORDERS, 3), None).unwrap();
     world.pass(SESSION_MS);
     world.restart();
-    world.pass(WEEK_MS - 1);
+    world.pass(RETENTION_MS - 1);
     world.sweep();
     assert_eq!(world.committed(ORDERS), Some(3));
     world.pass(1);
@@ -149,7 +148,7 @@ fn a_live_group_loses_only_old_offsets_of_topics_that_it_left() {
     let mut world = World::stable(&["a"]);
     world.commit(("a", 1), (ORDERS, 3), None).unwrap();
     world.commit(("a", 1), (USERS, 4), None).unwrap();
-    world.now.wall_ms += WEEK_MS as i64;
+    world.now.wall_ms += RETENTION_MS as i64;
     world.sweep();
     assert_eq!(world.committed(ORDERS), Some(3));
     assert_eq!(world.committed(USERS), None);
@@ -160,7 +159,7 @@ fn expiry_spares_a_commit_that_is_on_its_way() {
     let mut world = World::new();
     world.commit(ANONYMOUS, (ORDERS, 3), None).unwrap();
     world.store();
-    world.pass(WEEK_MS);
+    world.pass(RETENTION_MS);
     let replayed = world.table.commits();
     world.commit(ANONYMOUS, (ORDERS, 4), None).unwrap();
     let table = &mut world.table;
