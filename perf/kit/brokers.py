@@ -94,17 +94,25 @@ class Broker:
         self.bench(topic, None, "--records", partitions, "--batch-size", 1)
         return time.monotonic() - started
 
+    def seal(self, topic: str) -> None:
+        """Ends the active segments, which compaction leaves alone."""
+        self.alter(topic, "segment.ms=1")
+        # Kafka rolls a segment only when another record comes.
+        self.bench(topic, None, "--records", 100, "--keys", 100, "--subscriptions", 0)
+        time.sleep(1)
+        self.alter(topic, "segment.ms=604800000")
+        os.sync()
+
     def compact(self, topic: str) -> float:
         """Turns compaction on. Gives the seconds until superseded records have left the disk."""
         started = time.monotonic()
-        self.alter(topic, "cleanup.policy=compact", "min.cleanable.dirty.ratio=0.01")
-
-        def is_done() -> bool:
-            rows = self.topic_command("describe", topic)["partitions"]
-            return all(r["live_records"] < r["log_end"] and r["backlog_bytes"] == 0 for r in rows)
-
-        wait_for("compaction", is_done, pause=0.1)
+        self.alter(topic, "cleanup.policy=compact", "min.cleanable.dirty.ratio=0")
+        wait_for("compaction", lambda: self.is_compacted(topic), pause=0.1)
         return time.monotonic() - started
+
+    def is_compacted(self, topic: str) -> bool:
+        rows = self.topic_command("describe", topic)["partitions"]
+        return all(r["live_records"] < 0.5 * r["log_end"] and not r["backlog_bytes"] for r in rows)
 
     def stop(self) -> None:
         for node in self.nodes:
@@ -114,23 +122,12 @@ class Broker:
 
 
 class Kafka(Broker):
-    def compact(self, topic: str) -> float:
-        ends = [r["high_watermark"] for r in self.topic_command("describe", topic)["partitions"]]
-        # Kafka never cleans the active segment, so one more record must roll each.
-        self.alter(topic, "segment.ms=1")
-        self.bench(topic, None, "--records", 20 * len(ends), "--keys", 1000, "--subscriptions", 0)
-        os.sync()
-        started = time.monotonic()
-        self.alter(topic, "cleanup.policy=compact", "min.cleanable.dirty.ratio=0.01")
+    def is_compacted(self, topic: str) -> bool:
+        rows = self.topic_command("describe", topic)["partitions"]
         checkpoint = self.directory / "data-1" / "cleaner-offset-checkpoint"
-
-        def is_done() -> bool:
-            lines = [line.split() for line in checkpoint.read_text().splitlines()]
-            cleaned = {int(line[1]): int(line[2]) for line in lines if line[0] == topic}
-            return all(cleaned.get(index, 0) >= end for index, end in enumerate(ends))
-
-        wait_for("Kafka's cleaner", is_done, pause=0.1)
-        return time.monotonic() - started
+        lines = [line.split() for line in checkpoint.read_text().splitlines()]
+        cleaned = {int(line[1]): int(line[2]) for line in lines if line[0] == topic}
+        return all(cleaned.get(r["partition"], 0) > 0.95 * r["high_watermark"] for r in rows)
 
 
 def start_whittle(binary: Path, directory: Path, count: int, memory: str) -> Broker:

@@ -19,6 +19,7 @@ def fill_with_keys(broker: Broker, topic: str, records: int) -> None:
     """Draws each key at random from half as many as there are records."""
     keys: list[Word] = ["--keys", max(1, records // 2), "--key-distributor", "random"]
     broker.bench(topic, "throughput", "--records", records, *keys)
+    broker.seal(topic)
 
 
 def idle_percent(rig: Rig, broker: Broker) -> float:
