@@ -2,12 +2,14 @@
 
 import os
 import socket
+import struct
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 Word = str | int | float | Path
+API_VERSIONS_REQUEST = struct.pack(">ihhih", 10, 18, 0, 0, -1)
 
 
 class Failure(Exception):
@@ -75,8 +77,13 @@ class Server:
         def listens() -> bool:
             if self.process.poll() is not None:
                 raise Failure(f"{self.command[0]} exited:\n{self.log.read_text()[-2000:]}")
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", self.port)) == 0
+            # The socket of a killed process can outlive it, so only an answer counts.
+            try:
+                with socket.create_connection(("127.0.0.1", self.port), timeout=1) as probe:
+                    probe.sendall(API_VERSIONS_REQUEST)
+                    return bool(probe.recv(1))
+            except OSError:
+                return False
 
         wait_for(f"port {self.port}", listens, pause=0.01)
 

@@ -1,7 +1,6 @@
 //! Stand-ins for keys and groups, so that no index holds a user's bytes.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hash, Hasher};
+use std::hash::Hasher;
 
 use serde::{Deserialize, Serialize};
 use siphasher::sip128::{Hasher128, SipHasher13};
@@ -38,33 +37,5 @@ impl DigestSeed {
             high: hash.h1,
             low: hash.h2,
         }
-    }
-}
-
-/// A map that does not hash its digests again.
-pub type DigestMap<V> = HashMap<Digest, V, BuildHasherDefault<Prehashed>>;
-
-impl Hash for Digest {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.low);
-    }
-}
-
-#[derive(Default)]
-pub struct Prehashed(u64);
-
-impl Hasher for Prehashed {
-    fn write_u64(&mut self, hash: u64) {
-        self.0 = hash;
-    }
-
-    fn write(&mut self, bytes: &[u8]) {
-        for &byte in bytes {
-            self.0 = self.0.rotate_left(8) ^ u64::from(byte);
-        }
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
     }
 }

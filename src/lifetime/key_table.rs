@@ -77,6 +77,13 @@ struct Bucket {
     unsaved: Vec<KeyEntry>,
 }
 
+impl Bucket {
+    #[inline]
+    fn members_of(&mut self, digest: Digest) -> &mut Members {
+        self.members.get_or_insert_with(digest, Members::default)
+    }
+}
+
 #[derive(Default)]
 pub struct KeyTable {
     /// Empty until the first key arrives.
@@ -87,19 +94,29 @@ pub struct KeyTable {
 }
 
 impl KeyTable {
+    /// Leaves the digests that are not loaded. Their cache misses overlap, instead of queueing.
+    pub fn retain_missing(&self, digests: &mut Vec<Digest>) {
+        if self.buckets.is_empty() {
+            return;
+        }
+        let map = |digest| &self.buckets[bucket_of(digest)].members;
+        digests.iter().for_each(|&d| map(d).prefetch_place(d));
+        digests.iter().for_each(|&d| map(d).prefetch_entry(d));
+        digests.retain(|&digest| !self.is_loaded(digest));
+    }
+
     /// Whether all the digest's records are in memory, as the fold needs them to be.
     #[inline]
     pub fn is_loaded(&self, digest: Digest) -> bool {
         let bucket = self.buckets.get(bucket_of(digest));
-        let members = bucket.and_then(|bucket| bucket.members.get(&digest));
+        let members = bucket.and_then(|bucket| bucket.members.get(digest));
         members.is_some_and(|members| members.sifted != 0)
     }
 
     /// Takes in what the disk holds for a digest, in any order.
     #[inline]
     pub fn load(&mut self, digest: Digest, stored: &[Slot], liveness: &Liveness) {
-        let members = bucket(&mut self.buckets, digest).members.entry(digest);
-        let members = members.or_default();
+        let members = bucket(&mut self.buckets, digest).members_of(digest);
         members.sifted = self.epoch.saturating_add(1);
         if stored.is_empty() && members.slots.is_empty() {
             return;
@@ -128,8 +145,7 @@ impl KeyTable {
 
     pub fn size_bytes(&self) -> usize {
         let bucket_bytes = |bucket: &Bucket| {
-            bucket.members.capacity() * (size_of::<(Digest, Members)>() + 1) * 8 / 7
-                + bucket.unsaved.capacity() * size_of::<KeyEntry>()
+            bucket.members.size_bytes() + bucket.unsaved.capacity() * size_of::<KeyEntry>()
         };
         self.members_heap_bytes + self.buckets.iter().map(bucket_bytes).sum::<usize>()
     }
@@ -138,7 +154,7 @@ impl KeyTable {
     pub(super) fn push(&mut self, digest: Digest, slot: Slot) {
         let bucket = bucket(&mut self.buckets, digest);
         bucket.unsaved.push((digest, slot));
-        let members = bucket.members.entry(digest).or_default();
+        let members = bucket.members_of(digest);
         self.members_heap_bytes -= members.heap_bytes();
         members.slots.push(slot);
         self.members_heap_bytes += members.heap_bytes();
@@ -147,8 +163,7 @@ impl KeyTable {
     /// The live records of a digest that is loaded.
     #[inline]
     pub(super) fn live(&mut self, digest: Digest, liveness: &Liveness) -> &mut Members {
-        let members = bucket(&mut self.buckets, digest).members.entry(digest);
-        let members = members.or_default();
+        let members = bucket(&mut self.buckets, digest).members_of(digest);
         debug_assert!(members.sifted != 0, "a digest is loaded before it is used");
         let current = self.epoch.saturating_add(1);
         if members.sifted != current || current == u32::MAX {

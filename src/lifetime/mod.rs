@@ -4,13 +4,15 @@
 //! commands that it is given, so recovery and every replica reach the same state.
 
 mod digest;
+mod digest_map;
 mod fold;
 mod key_table;
 mod liveness;
 mod markers;
 mod offset_set;
 
-pub use digest::{Digest, DigestMap, DigestSeed};
+pub use digest::{Digest, DigestSeed};
+pub use digest_map::{DigestMap, prefetch};
 pub use fold::{Cleaning, Keyed, Lifetimes, Rules};
 pub use key_table::{KeyEntry, KeyTable, Slot};
 pub use liveness::{Cause, EndedCounts, Liveness, Verdict};

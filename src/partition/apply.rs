@@ -187,12 +187,15 @@ impl Partition {
         records: &[Keyed],
         markers: &[Marker],
     ) -> Result<(), StorageError> {
-        let missing: Vec<Digest> = {
-            let table = &self.state.borrow().lifetimes.keys;
-            let needs = |r: &Keyed| r.needs(markers_of(markers, (r.offset - base) as u32));
-            let needed = records.iter().flat_map(needs);
-            needed.filter(|&digest| !table.is_loaded(digest)).collect()
-        };
+        let mut missing: Vec<Digest> = Vec::with_capacity(records.len());
+        for record in records {
+            missing.extend(record.needs(markers_of(markers, (record.offset - base) as u32)));
+        }
+        self.state
+            .borrow()
+            .lifetimes
+            .keys
+            .retain_missing(&mut missing);
         if missing.is_empty() {
             return Ok(());
         }

@@ -52,7 +52,7 @@ impl Records {
 }
 
 impl<'a> Record<'a> {
-    #[inline]
+    #[inline(always)]
     fn take(input: &mut &'a [u8], batch: &BatchHeader) -> Option<Self> {
         let start = *input;
         let (_attributes, mut body) = varint::take_bytes(input)??.split_first()?;

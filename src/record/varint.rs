@@ -1,21 +1,32 @@
 //! Zigzag varints, and the byte strings that they prefix.
 
 /// Reads one number off the front of `input`.
-#[inline]
+#[inline(always)]
 pub fn take(input: &mut &[u8]) -> Option<i64> {
+    let (zigzag, rest) = match **input {
+        [low @ ..0x80, ref rest @ ..] => (u64::from(low), rest),
+        [low, high @ ..0x80, ref rest @ ..] => (u64::from(low & 0x7f) | u64::from(high) << 7, rest),
+        _ => take_long(input)?,
+    };
+    *input = rest;
+    Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+/// Nearly every number in a record has one or two bytes.
+#[cold]
+fn take_long(input: &[u8]) -> Option<(u64, &[u8])> {
     let mut zigzag = 0u64;
     for (n, &byte) in input.iter().take(10).enumerate() {
         zigzag |= u64::from(byte & 0x7f) << (7 * n);
         if byte < 0x80 {
-            *input = &input[n + 1..];
-            return Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
+            return Some((zigzag, &input[n + 1..]));
         }
     }
     None
 }
 
 /// Reads a length and that many bytes. The inner `None` is a null.
-#[inline]
+#[inline(always)]
 pub fn take_bytes<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     match take(input)? {
         -1 => Some(None),

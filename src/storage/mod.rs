@@ -12,6 +12,7 @@ mod error;
 mod frame;
 #[cfg(any(test, feature = "internals"))]
 pub mod fuzz;
+mod lent;
 mod log;
 mod read;
 mod recovery;

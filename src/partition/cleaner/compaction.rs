@@ -29,12 +29,9 @@ impl KeyMap {
 
     /// Whether one more doubling of a part that is nearly full could pass the limit.
     fn is_full(&self, limit_bytes: usize) -> bool {
-        let grown = |part: &DigestMap<Offset>| match part.len() * 16 >= part.capacity() * 15 {
-            true => part.capacity() * 2,
-            false => part.capacity(),
-        };
-        let slots: usize = self.0.iter().map(grown).sum();
-        slots * (size_of::<(Digest, Offset)>() + 1) * 8 / 7 > limit_bytes
+        let grown =
+            |part: &DigestMap<Offset>| part.size_bytes() << u8::from(part.is_about_to_grow());
+        self.0.iter().map(grown).sum::<usize>() > limit_bytes
     }
 }
 
@@ -126,7 +123,12 @@ impl Pass<'_> {
                     let Some(key) = record.key.map(|key| seed.of_key(key)) else {
                         return self.end(record.offset);
                     };
-                    if let Some(older) = self.latest.part(key).insert(key, record.offset) {
+                    let latest = self
+                        .latest
+                        .part(key)
+                        .get_or_insert_with(key, || record.offset);
+                    let older = std::mem::replace(latest, record.offset);
+                    if older != record.offset {
                         self.end(older);
                     }
                     if record.value.is_none() {
@@ -170,7 +172,7 @@ impl Pass<'_> {
             }
             partition.visit_live(&frame, &clean, |_, record| {
                 let key = record.key.map(|key| seed.of_key(key));
-                if key.is_some_and(|key| self.latest.part(key).contains_key(&key)) {
+                if key.is_some_and(|key| self.latest.part(key).get(key).is_some()) {
                     self.end(record.offset);
                 }
             })?;

@@ -6,7 +6,7 @@
 use std::rc::Rc;
 
 use super::memory::{FilterShare, KeyMemory};
-use crate::lifetime::Digest;
+use crate::lifetime::{Digest, prefetch};
 
 pub const BLOCK_BYTES: usize = 64;
 
@@ -55,6 +55,11 @@ impl Filter {
     pub fn insert(&mut self, digest: Digest) {
         let at = self.block_of(digest);
         self.blocks[at].merge(Block::of(digest));
+    }
+
+    #[inline]
+    pub fn prefetch(&self, digest: Digest) {
+        prefetch(&self.blocks[self.block_of(digest)]);
     }
 
     #[inline]

@@ -90,6 +90,7 @@ impl KeyIndex {
         let mut likely = Vec::new();
         for (n, run) in runs.iter().enumerate() {
             let filter = run.filter.borrow();
+            digests.iter().for_each(|&digest| filter.prefetch(digest));
             let passed = digests.iter().filter(|&&digest| filter.may_hold(digest));
             likely.extend(passed.map(|&digest| (digest, n)));
         }
