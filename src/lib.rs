@@ -14,6 +14,7 @@ mod kafka;
 mod lifetime;
 mod model;
 mod partition;
+mod peer;
 mod record;
 mod replication;
 mod runtime;

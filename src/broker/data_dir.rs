@@ -1,32 +1,29 @@
 //! The data directory: one process has it at a time, and it says whose it is.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
-use crate::model::NodeId;
+use crate::cluster::Identity;
+use crate::model::BrokerConfig;
 use crate::runtime::FileSystem;
-
-const IDENTITY: &str = "identity";
-const MAGIC: &str = "whittle data directory, format ";
-const FORMAT: &str = "1";
 
 /// Locked until it is dropped, or the process ends.
 pub struct DataDir {
     /// Absolute.
     pub path: PathBuf,
-    pub cluster_id: String,
+    /// `None` for a node that has yet to find its cluster.
+    pub identity: Option<Identity>,
     _lock: File,
 }
 
 impl DataDir {
     /// Creates the directory if there is none.
-    pub fn open(path: &Path, node: NodeId) -> Result<Self> {
+    pub fn open(config: &BrokerConfig) -> Result<Self> {
+        let path = &config.data_dir;
         let unusable = |error: io::Error| {
             anyhow!(
                 "cannot use the data directory {path:?}: {error}; \
@@ -46,16 +43,28 @@ impl DataDir {
                  stop that one, or give --data-dir another directory"
             ),
         }
-        let (identity, partitions) = (path.join(IDENTITY), partitions_in(&path));
-        let cluster_id = match fs::read(&identity) {
-            Ok(bytes) => read_identity(&String::from_utf8_lossy(&bytes), node)
-                .map_err(|cause| anyhow!("{identity:?} {cause}"))?,
+        let (file, partitions) = (path.join(Identity::FILE_NAME), partitions_in(&path));
+        let identity = match fs::read(&file) {
+            Ok(bytes) => Identity::parse(&String::from_utf8_lossy(&bytes))
+                .and_then(|identity| check_owner(identity, config).map(Some))
+                .map_err(|cause| anyhow!("{file:?} {cause}"))?,
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(unusable(error)),
-            Err(_) if partitions.exists() => bail!(
-                "{path:?} has partitions but no {IDENTITY} file; \
+            Err(_)
+                if partitions
+                    .read_dir()
+                    .is_ok_and(|mut all| all.next().is_some()) =>
+            {
+                bail!(
+                    "{path:?} has partitions but no identity file; \
                  restore that file, or give --data-dir an empty directory"
-            ),
-            Err(_) => write_identity(&path, node).map_err(unusable)?,
+                )
+            }
+            Err(_) if config.cluster.is_some() => None,
+            Err(_) => {
+                let identity = Identity::new(config.node_id);
+                identity.write(&path).map_err(unusable)?;
+                Some(identity)
+            }
         };
         builder.create(&partitions).map_err(unusable)?;
         check_writable(&path).map_err(unusable)?;
@@ -72,7 +81,7 @@ impl DataDir {
         }
         Ok(Self {
             path,
-            cluster_id,
+            identity,
             _lock: lock,
         })
     }
@@ -93,57 +102,20 @@ fn check_writable(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Gives the cluster's id.
-fn read_identity(text: &str, node: NodeId) -> Result<String> {
-    let field = |prefix| text.lines().find_map(|line| line.strip_prefix(prefix));
-    let damaged = || anyhow!("is damaged, or is not whittle's; restore it from a backup");
-    let format = field(MAGIC).ok_or_else(damaged)?;
-    ensure!(
-        format == FORMAT,
-        "has format {format:?}, and this whittle reads format {FORMAT}; run a newer one"
-    );
-    let owner = field("node.id=").and_then(|id| id.parse().ok());
-    let owner = NodeId(owner.ok_or_else(damaged)?);
+fn check_owner(identity: Identity, config: &BrokerConfig) -> Result<Identity> {
+    let (owner, node) = (identity.node, config.node_id);
     ensure!(
         owner == node,
         "belongs to node {owner}, not {node}; start with --node-id {owner}"
     );
-    Ok(field("cluster.id=").ok_or_else(damaged)?.to_owned())
-}
-
-fn write_identity(path: &Path, node: NodeId) -> io::Result<String> {
-    let new_id = || BASE64_URL_SAFE_NO_PAD.encode(uuid::Uuid::new_v4());
-    let mut cluster_id = new_id();
-    // A tool would take it for a flag.
-    while cluster_id.starts_with('-') {
-        cluster_id = new_id();
-    }
-    let temporary = path.join(IDENTITY).with_extension("new");
-    let mut file = File::create(&temporary)?;
-    file.write_all(
-        format!("{MAGIC}{FORMAT}\ncluster.id={cluster_id}\nnode.id={node}\n").as_bytes(),
-    )?;
-    file.sync_all()?;
-    fs::rename(temporary, path.join(IDENTITY))?;
-    File::open(path)?.sync_all()?;
-    Ok(cluster_id)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_identity_is_read_only_by_its_own_node_and_format() {
-        let stored = "whittle data directory, format 1\ncluster.id=abc\nnode.id=7\n";
-        assert_eq!(read_identity(stored, NodeId(7)).unwrap(), "abc");
-        for (text, expected) in [
-            (stored, "start with --node-id 7"),
-            (&stored.replace("format 1", "format 2"), "run a newer one"),
-            ("", "is damaged"),
-        ] {
-            let error = read_identity(text, NodeId(1)).unwrap_err().to_string();
-            assert!(error.contains(expected), "{error}");
-        }
-    }
+    ensure!(
+        identity.member.is_none() || config.cluster.is_some(),
+        "belongs to a node of a cluster; start with --peers"
+    );
+    let wanted = config.cluster.as_ref().and_then(|it| it.join.as_ref());
+    ensure!(
+        wanted.is_none_or(|id| *id == identity.cluster_id),
+        "belongs to another cluster than --join names; give --data-dir an empty directory"
+    );
+    Ok(identity)
 }

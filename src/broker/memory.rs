@@ -20,6 +20,8 @@ pub struct Shares {
     pub group_bytes: usize,
     pub transaction_bytes: usize,
     pub network: NetworkMemory,
+    /// For entries on their way to other nodes.
+    pub peer_bytes: usize,
 }
 
 impl Shares {
@@ -40,6 +42,7 @@ impl Shares {
         // The last 6% is for connections and the allocator's slack.
         Ok(Self {
             key_bytes: 50 * percent,
+            peer_bytes: 0,
             cache_bytes: 19 * percent,
             group_bytes: 4 * percent,
             transaction_bytes: 3 * percent,
@@ -47,6 +50,15 @@ impl Shares {
                 bytes: 18 * percent,
             },
         })
+    }
+
+    pub fn in_cluster(self) -> Self {
+        let peer_bytes = self.key_bytes / 5;
+        Self {
+            key_bytes: self.key_bytes - peer_bytes,
+            peer_bytes,
+            ..self
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! Assembles the shards, starts them, and stops them.
 
 mod data_dir;
-
 mod memory;
 mod notify;
 mod process_metrics;
@@ -19,11 +18,13 @@ use self::data_dir::{DataDir, partitions_in};
 use self::memory::Shares;
 use self::notify::notify;
 use crate::admin::Admin;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Identity, Member};
 use crate::kafka::{self, Front, Keyring};
-use crate::model::{BrokerConfig, Limits};
+use crate::model::{BrokerConfig, ClientCertificates, ClusterConfig, Limits};
 use crate::partition::{Partitions, Resources};
+use crate::peer::{self, PeerTls};
 use crate::runtime::{self, Acceptor, Report, Shard};
+use crate::security::TlsIdentity;
 use crate::storage::DirectDisk;
 use crate::{groups, transactions};
 
@@ -34,15 +35,16 @@ const FAREWELL: Duration = Duration::from_millis(20);
 #[derive(Clone)]
 struct Blueprint {
     config: Arc<BrokerConfig>,
-    cluster_id: String,
     shares: Shares,
     keyring: Keyring,
+    peer_tls: Option<PeerTls>,
 }
 
 struct Sockets {
     /// In the order of the config's listeners.
     kafka: Vec<TcpListener>,
     admin: Option<TcpListener>,
+    peers: Option<TcpListener>,
 }
 
 /// Serves until SIGTERM or SIGINT. An error is one line that says what to do, and the caller must
@@ -57,26 +59,50 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
     );
     let asked = config.limits.clone();
     let shares = Shares::split(config.memory_bytes, shards, &mut config.limits)?;
+    let shares = config
+        .cluster
+        .as_ref()
+        .map_or(shares, |_| shares.in_cluster());
     let open_files = runtime::raise_open_file_limit().context("cannot read the file limit")?;
     // The other half is for segments, so that clients cannot keep the logs from being written.
     config.limits.max_connections = config.limits.max_connections.min(open_files as usize / 2);
     note_lowered_limits(&asked, &config.limits);
 
     let keyring = Keyring::load(&config)?;
-    let data_dir = DataDir::open(&config.data_dir, config.node_id)?;
+    let peer_tls = config.cluster.as_ref().map(load_peer_tls).transpose()?;
+    let mut data_dir = DataDir::open(&config)?;
+    let identity = data_dir.identity.take();
     config.data_dir.clone_from(&data_dir.path);
     let sockets = Sockets::bind(&mut config)?;
     let blueprint = Blueprint {
         config: Arc::new(config),
-        cluster_id: data_dir.cluster_id.clone(),
+        peer_tls: peer_tls.flatten(),
         shares,
         keyring,
     };
     // The lock must outlast every shard, and after a failure some run until the process ends.
     std::mem::forget(data_dir);
     runtime::run_shards(&cores, shards, async |shard| {
-        serve(shard, blueprint, sockets).await
+        serve(shard, blueprint, sockets, identity).await
     })?
+}
+
+fn load_peer_tls(cluster: &ClusterConfig) -> Result<Option<PeerTls>> {
+    let Some(files) = &cluster.tls else {
+        if !cluster.listen.ip().is_loopback() {
+            tracing::warn!(
+                "whoever can reach {} can act as a node, and read or change all data; \
+                 set --rpc-tls-cert, or keep that network closed",
+                cluster.listen
+            );
+        }
+        return Ok(None);
+    };
+    let identity = TlsIdentity::load(files)?;
+    Ok(Some(PeerTls {
+        server: identity.server(ClientCertificates::Required)?,
+        client: identity.client()?,
+    }))
 }
 
 fn note_lowered_limits(asked: &Limits, limits: &Limits) {
@@ -112,7 +138,9 @@ impl Sockets {
         };
         let kafka = config.listeners.iter_mut();
         let admin = config.admin_listen.as_mut();
+        let peers = config.cluster.as_mut().map(|it| &mut it.listen);
         Ok(Self {
+            peers: peers.map(|at| bind(at, "--rpc-listen")).transpose()?,
             kafka: kafka
                 .map(|l| bind(&mut l.bind, "--listen"))
                 .collect::<Result<_>>()?,
@@ -122,7 +150,12 @@ impl Sockets {
 }
 
 /// Runs on shard 0.
-async fn serve(shard: Rc<Shard>, blueprint: Blueprint, sockets: Sockets) -> Result<()> {
+async fn serve(
+    shard: Rc<Shard>,
+    blueprint: Blueprint,
+    sockets: Sockets,
+    identity: Option<Identity>,
+) -> Result<()> {
     let (config, admin) = (blueprint.config.clone(), Admin::new(shard.clone()));
     process_metrics::register(&shard, config.memory_bytes);
     if let Some(listener) = sockets.admin {
@@ -131,8 +164,11 @@ async fn serve(shard: Rc<Shard>, blueprint: Blueprint, sockets: Sockets) -> Resu
     shard
         .call_all(async move |shard| assemble(&shard, blueprint))
         .await;
+    if let Some(listener) = sockets.peers {
+        shard.spawn(peer::accept(shard.service(), Acceptor::new(listener)?));
+    }
     let work = async {
-        shard.service::<Cluster>().load().await?;
+        shard.service::<Cluster>().load(identity).await?;
         let front = shard.service::<Front>();
         front.bootstrap_user().await.context("--bootstrap-user")?;
         let mut accepting = Vec::new();
@@ -159,6 +195,7 @@ async fn serve(shard: Rc<Shard>, blueprint: Blueprint, sockets: Sockets) -> Resu
     tracing::info!("stopping");
     notify("STOPPING=1");
     admin.set_ready(false);
+    shard.service::<Cluster>().leave().await;
     shard.call_all(async |front: Rc<Front>| front.stop()).await;
     let close = async |partitions: Rc<Partitions>| partitions.close().await;
     shard.call_all(close).await;
@@ -174,7 +211,7 @@ async fn serve(shard: Rc<Shard>, blueprint: Blueprint, sockets: Sockets) -> Resu
 fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
     let Blueprint {
         config,
-        cluster_id,
+        peer_tls,
         shares,
         keyring,
     } = blueprint;
@@ -194,7 +231,9 @@ fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
         std::future::ready(report)
     });
     shard.provide(partitions);
-    shard.provide(Cluster::new(shard.clone(), config.clone(), cluster_id));
+    let place = config.cluster.clone().map(|it| (config.node_id, it));
+    let member = place.map(|place| Member::new(shard, place, peer_tls, shares.peer_bytes));
+    shard.provide(Cluster::new(shard.clone(), config.clone(), member));
     groups::start(shard, shares.group_bytes);
     transactions::start(shard, shares.transaction_bytes);
     shard.provide(Front::new(shard.clone(), config, shares.network, keyring));

@@ -3,14 +3,17 @@
 //! The log is compacted: a key is `KIND/NAME`, its value is JSON that holds the whole state of that
 //! thing, and a tombstone removes it.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{NodeId, TopicConfig, TopicId};
+use super::Placement;
+use crate::model::{Endpoint, NodeId, Offset, PartitionKey, TopicConfig, TopicId};
 use crate::security::{Acl, Credential};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Change {
     /// Creates the topic, or replaces what is known of it.
     Topic(TopicRecord),
@@ -21,22 +24,38 @@ pub enum Change {
     User(String, Vec<Credential>),
     Acl(Acl),
     DeleteAcl(Acl),
+    /// With no record the node is retired.
+    Node(NodeId, Option<NodeRecord>),
+    /// All the nodes that the cluster began with have the metadata log.
+    Formed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TopicRecord {
     pub id: TopicId,
     pub name: String,
+    /// Rises with each change to the topic. No snapshot before this one has the record.
+    pub version: Offset,
     pub partitions: Vec<Placement>,
     pub config: TopicConfig,
 }
 
-/// Where a partition lives.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Placement {
-    /// Its shard is this modulo the number of shards, which may differ at each start.
-    pub slot: u64,
-    pub replicas: Vec<NodeId>,
+pub struct NodeRecord {
+    /// Where other nodes connect.
+    pub address: Endpoint,
+    /// Where clients do, by the listener's name.
+    pub listeners: BTreeMap<String, Endpoint>,
+    /// Names its data directory, which has served since this version of the metadata.
+    pub disk: uuid::Uuid,
+    pub since: Offset,
+}
+
+impl TopicRecord {
+    pub fn key(&self, index: i32) -> PartitionKey {
+        let topic = self.id;
+        PartitionKey { topic, index }
+    }
 }
 
 impl Change {
@@ -49,6 +68,8 @@ impl Change {
                 let value = (!credentials.is_empty()).then(|| json(credentials));
                 (format!("user/{name}"), value)
             }
+            Self::Node(id, record) => (format!("node/{id}"), record.as_ref().map(json)),
+            Self::Formed => ("cluster/formed".into(), Some("{}".into())),
             // An ACL has no name but all that it says.
             Self::Acl(acl) | Self::DeleteAcl(acl) => {
                 let key = format!("acl/{}", String::from_utf8_lossy(&json(acl)));
@@ -70,6 +91,11 @@ impl Change {
                 let credentials = value.map(serde_json::from_slice).transpose()?;
                 Self::User(name.to_owned(), credentials.unwrap_or_default())
             }
+            (Some(("node", id)), value) => Self::Node(
+                NodeId(id.parse()?),
+                value.map(serde_json::from_slice).transpose()?,
+            ),
+            (Some(("cluster", "formed")), Some(_)) => Self::Formed,
             (Some(("acl", acl)), Some(_)) => Self::Acl(serde_json::from_str(acl)?),
             (Some(("acl", acl)), None) => Self::DeleteAcl(serde_json::from_str(acl)?),
             _ => bail!("the key {key:?} is unknown; a newer version of whittle wrote it"),
@@ -88,10 +114,14 @@ mod tests {
 
     #[test]
     fn stored_records_read_and_write_as_they_always_did() {
-        let topic = r#"{"id":"00000000-0000-0000-0000-000000000007","name":"a","partitions":[{"slot":3,"replicas":[1]}],"config":{"retention.ms":"-1"}}"#;
+        let topic = r#"{"id":"00000000-0000-0000-0000-000000000007","name":"a","version":9,"partitions":[{"slot":3,"replicas":[1],"founders":[1],"founded_at":2},{"slot":4,"replicas":[2],"founders":[1],"founded_at":2,"moving":{"from":[1],"holders":[2,1],"version":9}}],"config":{"retention.ms":"-1"}}"#;
         let user = r#"[{"hash":"sha256","iterations":4096,"salt":"AQ==","stored_key":"Ag==","server_key":"Aw=="}]"#;
         let acl = r#"acl/{"pattern":{"resource":"transactional_id","kind":"prefixed","name":"a/"},"entry":{"principal":"User:b","host":"*","operation":"write","permission":"allow"}}"#;
+        let node = r#"{"address":{"host":"a","port":1},"listeners":{"ssl":{"host":"b","port":2}},"disk":"00000000-0000-0000-0000-000000000007","since":4}"#;
         for (key, value) in [
+            ("node/3", Some(node)),
+            ("node/3", None),
+            ("cluster/formed", Some("{}")),
             ("user/a/b", Some(user)),
             ("user/a", None),
             (acl, Some("{}")),

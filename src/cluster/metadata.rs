@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::{Change, Placement, TopicRecord};
+use super::{Change, NodeRecord, Placement, TopicRecord};
 use crate::model::{
-    ApiError, ErrorCode, Excerpt, LogConfig, Offset, PartitionKey, PartitionName, TopicConfig,
-    TopicId, is_internal_topic, validate_topic_name,
+    ApiError, ErrorCode, Excerpt, LogConfig, NodeId, Offset, PartitionKey, PartitionName,
+    TopicConfig, TopicId, is_internal_topic, validate_topic_name,
 };
 use crate::security::{Acls, Users};
 
@@ -17,6 +17,9 @@ pub struct Metadata {
     pub next_producer_id: i64,
     pub users: Arc<Users>,
     pub acls: Arc<Acls>,
+    /// Empty on a single node.
+    pub nodes: BTreeMap<NodeId, NodeRecord>,
+    pub is_formed: bool,
     topics: BTreeMap<Arc<str>, Arc<Topic>>,
     by_id: HashMap<TopicId, Arc<Topic>>,
 }
@@ -25,6 +28,7 @@ pub struct Metadata {
 pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
+    pub version: Offset,
     pub partitions: Vec<Placement>,
     /// What was set on the topic.
     pub config: TopicConfig,
@@ -47,6 +51,24 @@ impl Metadata {
         self.by_id.get(&id).ok_or_else(unknown)
     }
 
+    /// The version for a topic that is changed from this snapshot.
+    pub(super) fn next_version(&self) -> Offset {
+        self.version + 1
+    }
+
+    /// Whether a change that must not be planned twice is in force. The others may be.
+    pub(super) fn has(&self, change: &Change) -> bool {
+        match change {
+            Change::Topic(record) => {
+                let topic = self.topic_by_id(record.id);
+                topic.is_ok_and(|topic| topic.record(topic.version) == *record)
+            }
+            Change::DeleteTopic(name) => !self.topics.contains_key(name.as_str()),
+            Change::Node(id, record) => self.nodes.get(id) == record.as_ref(),
+            _ => false,
+        }
+    }
+
     pub(super) fn apply(&mut self, change: Change, defaults: &TopicConfig) -> Result<(), ApiError> {
         match change {
             Change::Topic(record) => {
@@ -62,6 +84,9 @@ impl Metadata {
             }
             Change::Acl(acl) => Arc::make_mut(&mut self.acls).insert(acl),
             Change::DeleteAcl(acl) => Arc::make_mut(&mut self.acls).remove(&acl),
+            Change::Node(id, Some(record)) => _ = self.nodes.insert(id, record),
+            Change::Node(id, None) => _ = self.nodes.remove(&id),
+            Change::Formed => self.is_formed = true,
         }
         Ok(())
     }
@@ -105,6 +130,7 @@ impl Topic {
         Ok(Self {
             id: record.id,
             name: record.name.into(),
+            version: record.version,
             partitions: record.partitions,
             config: record.config,
             log_config: Arc::new(log_config),
@@ -146,9 +172,10 @@ impl Topic {
         hash.checked_abs().unwrap_or(0) % self.indexes().end.max(1)
     }
 
-    /// The topic as it is stored, to be changed and stored again.
-    pub fn record(&self) -> TopicRecord {
+    /// The topic as it is stored, to be changed and stored again at `version`.
+    pub(super) fn record(&self, version: Offset) -> TopicRecord {
         TopicRecord {
+            version,
             id: self.id,
             name: self.name.to_string(),
             partitions: self.partitions.clone(),

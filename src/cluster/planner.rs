@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::{Change, Metadata, Placement, Topic, TopicRecord};
 use crate::model::{
-    ApiError, BrokerConfig, ErrorCode, NodeId, TopicConfig, TopicId, is_internal_topic,
+    ApiError, BrokerConfig, ErrorCode, NodeId, Offset, TopicConfig, TopicId, is_internal_topic,
     validate_topic_name,
 };
 
@@ -23,7 +23,10 @@ pub enum Layout {
 /// Gathers the changes of one request, so that each is checked against those before it.
 pub struct Planner<'a> {
     config: &'a BrokerConfig,
+    /// Those that are up come first, and there are `live` of them.
     nodes: Vec<NodeId>,
+    live: usize,
+    version: Offset,
     /// Each topic's name, by the form in which Kafka's metrics would print it.
     names: HashMap<String, String>,
     partitions_by_shard: Vec<usize>,
@@ -35,12 +38,14 @@ impl<'a> Planner<'a> {
     pub(super) fn new(
         metadata: &Metadata,
         config: &'a BrokerConfig,
-        nodes: Vec<NodeId>,
+        (live, down): (Vec<NodeId>, Vec<NodeId>),
         shards: usize,
     ) -> Self {
         let mut planner = Self {
             config,
-            nodes,
+            live: live.len().max(1),
+            nodes: [live, down].concat(),
+            version: metadata.next_version(),
             names: HashMap::new(),
             partitions_by_shard: vec![0; shards],
             next_slot: 0,
@@ -88,6 +93,7 @@ impl<'a> Planner<'a> {
         let mut record = TopicRecord {
             id: TopicId(uuid::Uuid::new_v4()),
             name: name.to_owned(),
+            version: self.version,
             partitions: Vec::new(),
             config,
         };
@@ -128,7 +134,7 @@ impl<'a> Planner<'a> {
                 replicas: topic.partitions.first().map(|p| p.replicas.len() as i16),
             },
         };
-        let mut record = topic.record();
+        let mut record = topic.record(self.version);
         self.extend(&mut record, layout)?;
         self.changes.push(Change::Topic(record));
         Ok(())
@@ -141,7 +147,7 @@ impl<'a> Planner<'a> {
         }
         let record = TopicRecord {
             config,
-            ..topic.record()
+            ..topic.record(self.version)
         };
         let log = record.resolve(&self.config.topic_defaults)?;
         if topic.is_internal() && (log.delete || !log.compact || log.keep.is_some()) {
@@ -152,7 +158,76 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
+    /// Moves a partition to `replicas`, or with `None` back to where its move began.
+    pub fn reassign(
+        &mut self,
+        topic: &Topic,
+        index: i32,
+        replicas: Option<Vec<NodeId>>,
+        may_resize: bool,
+    ) -> Result<(), ApiError> {
+        let placement = topic.placement(index)?;
+        let from = placement.moving.as_ref().map(|moving| &moving.from);
+        let replicas = replicas.or(from.cloned()).ok_or_else(|| {
+            let message = "The partition is not being reassigned";
+            ApiError::new(ErrorCode::NoReassignmentInProgress, message)
+        })?;
+        self.check_replicas(&replicas)?;
+        if !may_resize && replicas.len() != from.unwrap_or(&placement.replicas).len() {
+            let message = "The request does not allow a change of the replication factor";
+            return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
+        }
+        if replicas == placement.replicas {
+            return Ok(());
+        }
+        let is_ours = |change: &Change| matches!(change, Change::Topic(it) if it.id == topic.id);
+        let mut record = match self
+            .changes
+            .iter()
+            .rposition(is_ours)
+            .map(|at| self.changes.remove(at))
+        {
+            Some(Change::Topic(record)) => record,
+            _ => topic.record(self.version),
+        };
+        record.partitions[index as usize].move_to(replicas, self.version);
+        self.changes.push(Change::Topic(record));
+        Ok(())
+    }
+
+    /// Forgets a node that is stopped and holds nothing.
+    pub fn retire(&mut self, metadata: &Metadata, node: NodeId) -> Result<(), ApiError> {
+        let Some(place) = self.nodes.iter().position(|it| *it == node) else {
+            let message = format!("The cluster has no node {node}");
+            return Err(ApiError::new(ErrorCode::BrokerIdNotRegistered, message));
+        };
+        let is_held = |topic: &&std::sync::Arc<Topic>| {
+            topic
+                .partitions
+                .iter()
+                .any(|it| it.holders().contains(&node))
+        };
+        let cause = match metadata.topics().find(is_held) {
+            Some(topic) => format!(
+                "Node {node} has replicas of {}; reassign them first",
+                topic.name
+            ),
+            None if place < self.live => format!("Node {node} is running; stop it first"),
+            None => {
+                self.changes.push(Change::Node(node, None));
+                return Ok(());
+            }
+        };
+        Err(ApiError::new(ErrorCode::InvalidRequest, cause))
+    }
+
     fn extend(&mut self, record: &mut TopicRecord, layout: Layout) -> Result<(), ApiError> {
+        // Consecutive slots are even over any number of shards. Deletions leave the shards uneven,
+        // so a run starts on one that has least.
+        let least = self.partitions_by_shard.iter().min().copied();
+        while Some(self.partitions_by_shard[self.shard_of(self.next_slot)]) != least {
+            self.next_slot += 1;
+        }
         let internal = is_internal_topic(&record.name);
         let assigned = match layout {
             Layout::Assigned(assigned) => {
@@ -170,16 +245,12 @@ impl<'a> Planner<'a> {
                 self.spread(count, replicas)?
             }
         };
-        // Consecutive slots are even over any number of shards. Deletions leave the shards uneven,
-        // so a run starts on one that has least.
-        let least = self.partitions_by_shard.iter().min().copied();
-        while Some(self.partitions_by_shard[self.shard_of(self.next_slot)]) != least {
-            self.next_slot += 1;
-        }
         for replicas in assigned {
             let slot = self.next_slot;
             self.count(slot);
-            record.partitions.push(Placement { slot, replicas });
+            record
+                .partitions
+                .push(Placement::new(slot, replicas, self.version));
         }
         Ok(())
     }
@@ -210,12 +281,19 @@ impl<'a> Planner<'a> {
             );
             return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
         }
-        let first = self.next_slot as usize;
+        let (live, down) = self.nodes.split_at(self.live);
+        // Where nodes and shards repeat together, a node would lead on some of its shards only.
+        let shards = self.partitions_by_shard.len();
+        let period = (1..shards)
+            .map(|n| n * live.len())
+            .find(|n| n % shards == 0);
+        let turn = |n: usize| n + period.map_or(0, |period| n / period);
         let replicas_of = |partition: usize| {
-            let nodes = self.nodes.iter().cycle().skip(partition % brokers);
+            let first = (turn(self.next_slot as usize) + turn(partition)) % live.len();
+            let nodes = live[first..].iter().chain(&live[..first]).chain(down);
             nodes.take(replicas as usize).copied().collect()
         };
-        Ok((first..first + count).map(replicas_of).collect())
+        Ok((0..count).map(replicas_of).collect())
     }
 
     fn check_assignment(
@@ -226,19 +304,23 @@ impl<'a> Planner<'a> {
         let first = record.partitions.first().map(|p| &p.replicas);
         let factor = first.or(assigned.first()).map(Vec::len);
         for replicas in assigned {
-            let known = self.nodes.iter().filter(|node| replicas.contains(node));
-            let cause = if replicas.is_empty() {
-                "A partition is assigned no replica"
-            } else if known.count() != replicas.len() {
-                "A partition is assigned an unknown broker, or one broker twice"
-            } else if Some(replicas.len()) != factor {
-                "All partitions of a topic must have the same number of replicas"
-            } else {
-                continue;
-            };
-            return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, cause));
+            self.check_replicas(replicas)?;
+            if Some(replicas.len()) != factor {
+                let cause = "All partitions of a topic must have the same number of replicas";
+                return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, cause));
+            }
         }
         Ok(())
+    }
+
+    fn check_replicas(&self, replicas: &[NodeId]) -> Result<(), ApiError> {
+        let known = self.nodes.iter().filter(|node| replicas.contains(node));
+        let cause = match known.count() {
+            _ if replicas.is_empty() => "A partition is assigned no replica",
+            known if known == replicas.len() => return Ok(()),
+            _ => "A partition is assigned an unknown broker, or one broker twice",
+        };
+        Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, cause))
     }
 
     fn shard_of(&self, slot: u64) -> usize {
@@ -258,7 +340,7 @@ mod tests {
 
     fn create(metadata: &mut Metadata, name: &str, count: i32) -> Result<Vec<u64>, ErrorCode> {
         let config = BrokerConfig::default();
-        let mut planner = Planner::new(metadata, &config, vec![NodeId(1)], 4);
+        let mut planner = Planner::new(metadata, &config, (vec![NodeId(1)], vec![]), 4);
         let layout = Layout::Spread {
             partitions: Some(count),
             replicas: None,
@@ -280,6 +362,27 @@ mod tests {
         let deletion = Change::DeleteTopic("b".into());
         metadata.apply(deletion, &TopicConfig::new()).unwrap();
         assert_eq!(create(&mut metadata, "d", 2), Ok(vec![6, 7]));
+    }
+
+    #[test]
+    fn leaders_spread_over_the_nodes_that_are_up_and_over_their_shards() {
+        let config = BrokerConfig::default();
+        for shards in 1..=6 {
+            let nodes = (Vec::from_iter((1..=3).map(NodeId)), vec![NodeId(4)]);
+            let planner = Planner::new(&Metadata::default(), &config, nodes, shards);
+            let assigned = planner.spread(3 * shards, Some(3)).unwrap();
+            assert!(
+                assigned
+                    .iter()
+                    .all(|replicas| !replicas.contains(&NodeId(4)))
+            );
+            let leaders = assigned.iter().enumerate();
+            let places = leaders.map(|(slot, replicas)| (replicas[0], slot % shards));
+            assert_eq!(
+                std::collections::BTreeSet::from_iter(places).len(),
+                3 * shards
+            );
+        }
     }
 
     #[test]

@@ -1,13 +1,21 @@
-//! Reaches partitions on their shards, with one message for each shard.
+//! Reaches partitions on their shards, with one message for each shard, and on other nodes.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all};
+use serde::{Deserialize, Serialize};
 
+use super::calls::Request;
+use super::leaders::no_leader;
 use super::{Cluster, Topic};
-use crate::model::{ApiError, PartitionKey, Producer, ShardId};
+use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionKey, Producer, ShardId};
 use crate::partition::{Partition, Partitions};
-use crate::runtime::Call;
+use crate::runtime::{Call, within};
+
+/// Metrics go without the figures of a node that takes longer.
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub type Route = (ShardId, PartitionKey);
 
@@ -18,10 +26,55 @@ pub struct Scatter<R> {
     calls: Vec<Option<Call<Vec<Result<R, ApiError>>>>>,
 }
 
+/// What a coordinator tells a partition of a transaction.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct TransactionStep {
+    producer: Producer,
+    coordinator_epoch: i32,
+    /// `None` begins it.
+    commit: Option<bool>,
+}
+
+impl TransactionStep {
+    /// With `epoch`, only under that leadership.
+    pub async fn take(
+        self,
+        partitions: &Rc<Partitions>,
+        key: PartitionKey,
+        epoch: Option<LeaderEpoch>,
+    ) -> Result<(), ApiError> {
+        let (partition, producer) = (partitions.get(key)?, self.producer);
+        if epoch.is_some() && epoch != Some(partition.leader_epoch()?) {
+            return Err(no_leader());
+        }
+        match self.commit {
+            None => {
+                partition
+                    .begin_transaction(producer, self.coordinator_epoch)
+                    .await
+            }
+            Some(commit) => {
+                partition
+                    .end_transaction(producer, commit, self.coordinator_epoch)
+                    .await
+            }
+        }
+    }
+}
+
 impl Cluster {
+    /// The way to this node's replica.
     pub fn route(&self, topic: &Topic, index: i32) -> Result<Route, ApiError> {
-        let shard = topic.placement(index)?.slot as usize % self.shard.count();
-        Ok((ShardId(shard), topic.key(index)))
+        let placement = topic.placement(index)?;
+        if !placement.holders().contains(&self.config.node_id) {
+            let message = "this broker has no replica of the partition";
+            return Err(ApiError::new(ErrorCode::NotLeaderOrFollower, message));
+        }
+        Ok((self.shard_of(placement.slot), topic.key(index)))
+    }
+
+    pub(super) fn shard_of(&self, slot: u64) -> ShardId {
+        ShardId(slot as usize % self.shard.count())
     }
 
     /// The topic's partitions that live on this shard.
@@ -73,38 +126,96 @@ impl Cluster {
 
     /// Durably admits the producer's transactional writes to a partition, wherever it is.
     pub async fn begin_transaction(
-        &self,
+        self: &Rc<Self>,
         key: PartitionKey,
         producer: Producer,
+        coordinator_epoch: i32,
     ) -> Result<(), ApiError> {
-        let begin = async move |partitions: Rc<Partitions>| {
-            partitions.get(key)?.begin_transaction(producer).await
+        let step = TransactionStep {
+            producer,
+            coordinator_epoch,
+            commit: None,
         };
-        self.shard.call(self.shard_of(key)?, begin).await
+        self.transact(key, step).await
     }
 
     /// Writes the producer's commit or abort record to a partition, wherever it is.
     /// A partition of a deleted topic gives `UNKNOWN_TOPIC_OR_PARTITION`.
     pub async fn end_transaction(
-        &self,
+        self: &Rc<Self>,
         key: PartitionKey,
         producer: Producer,
         commit: bool,
         coordinator_epoch: i32,
     ) -> Result<(), ApiError> {
-        let end = async move |partitions: Rc<Partitions>| {
-            let partition = partitions.get(key)?;
-            let ended = partition.end_transaction(producer, commit, coordinator_epoch);
-            ended.await
+        let step = TransactionStep {
+            producer,
+            coordinator_epoch,
+            commit: Some(commit),
         };
-        self.shard.call(self.shard_of(key)?, end).await
+        self.transact(key, step).await
     }
 
-    fn shard_of(&self, key: PartitionKey) -> Result<ShardId, ApiError> {
+    async fn transact(
+        self: &Rc<Self>,
+        key: PartitionKey,
+        step: TransactionStep,
+    ) -> Result<(), ApiError> {
         let metadata = self.metadata();
         let topic = metadata.topic_by_id(key.topic);
         let topic = topic.map_err(|_| super::unknown_topic(&key.topic.to_string()))?;
-        Ok(self.route(topic, key.index)?.0)
+        let slot = topic.placement(key.index)?.slot;
+        if self.member.is_none() {
+            let take = async move |partitions| step.take(&partitions, key, None).await;
+            return self.shard.call(self.shard_of(slot), take).await;
+        }
+        let (leader, lead) = self.leader_of(key).ok_or_else(no_leader)?;
+        self.ask(leader, slot, Request::Transact(key, lead.epoch, step))
+            .await
+    }
+
+    /// How many records a consumer at each of these offsets has yet to be given, if that is known.
+    pub async fn survivors(self: &Rc<Self>, asked: &[(PartitionKey, Offset)]) -> Vec<Option<u64>> {
+        let mut counts = self.survivors_here(asked).await;
+        let mut by_leader = BTreeMap::<_, Vec<_>>::new();
+        for (place, (key, _)) in asked.iter().enumerate() {
+            if let Some((leader, _)) = self.leader_of(*key).filter(|_| counts[place].is_none()) {
+                by_leader.entry(leader).or_default().push(place);
+            }
+        }
+        let answers = by_leader.iter().map(|(leader, places)| {
+            let request = Request::Survivors(places.iter().map(|place| asked[*place]).collect());
+            let answer = self.ask::<Vec<Option<u64>>>(*leader, 0, request);
+            within(self.shard.scheduler(), SURVEY_TIMEOUT, answer)
+        });
+        for (places, answer) in by_leader.values().zip(join_all(answers).await) {
+            let found = answer.and_then(Result::ok).unwrap_or_default();
+            places
+                .iter()
+                .zip(found)
+                .for_each(|(place, count)| counts[*place] = count);
+        }
+        counts
+    }
+
+    /// Only a leader answers, since another replica may be far behind.
+    pub(super) async fn survivors_here(
+        &self,
+        asked: &[(PartitionKey, Offset)],
+    ) -> Vec<Option<u64>> {
+        let metadata = self.metadata();
+        let jobs = asked.iter().map(|(key, offset)| {
+            Ok((
+                self.route(metadata.topic_by_id(key.topic)?, key.index)?,
+                *offset,
+            ))
+        });
+        let counts = self.scatter(jobs, |partition, offset| async move {
+            partition
+                .leader_epoch()
+                .map(|_| partition.survivors_from(offset))
+        });
+        counts.gather().await.into_iter().map(Result::ok).collect()
     }
 }
 

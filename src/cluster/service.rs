@@ -1,16 +1,17 @@
 //! The cluster as one shard sees it.
 
 use std::cell::{Cell, RefCell};
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use anyhow::Context;
+
+use super::calls::Inbox;
 use super::controller::Controller;
-use super::{Change, Layout, Metadata, Planner, Topic};
-use crate::model::{
-    ApiError, BrokerConfig, Endpoint, LeaderEpoch, Listener, NodeId, ShardId, TopicConfig,
-};
-use crate::runtime::{Shard, Signal, Turn};
+use super::roster::View;
+use super::{Change, Identity, Layout, Member, Metadata, Planner, Topic, formation};
+use crate::model::{ApiError, BrokerConfig, Offset, TopicConfig};
+use crate::runtime::{Report, Shard, Signal, Turn};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
 /// The partitions of an internal topic, unless there are more shards to spread them over.
@@ -20,39 +21,69 @@ const INTERNAL_PARTITIONS: usize = 16;
 pub struct Cluster {
     pub(super) shard: Rc<Shard>,
     pub(super) config: Arc<BrokerConfig>,
-    id: String,
+    /// `None` on a single node.
+    pub(super) member: Option<Member>,
+    id: RefCell<String>,
     metadata: RefCell<Arc<Metadata>>,
     changed: Signal,
     /// Updates from one shard would only make each other stale.
-    updating: Turn,
+    pub(super) updating: Turn,
     /// The next id of this shard's block, and the block's end.
     producer_ids: Cell<(i64, i64)>,
     refilling: Turn,
 }
 
 impl Cluster {
-    /// It knows no topic until [`load`](Self::load) has run.
-    pub fn new(shard: Rc<Shard>, config: Arc<BrokerConfig>, id: String) -> Rc<Self> {
-        Rc::new(Self {
+    /// The shard must have its `Partitions`. No topic is known until [`load`](Self::load) has run.
+    pub fn new(shard: Rc<Shard>, config: Arc<BrokerConfig>, member: Option<Member>) -> Rc<Self> {
+        let cluster = Rc::new(Self {
             shard,
             config,
-            id,
+            member,
+            id: RefCell::default(),
             metadata: RefCell::default(),
             changed: Signal::default(),
             updating: Turn::default(),
             producer_ids: Cell::default(),
             refilling: Turn::default(),
-        })
+        });
+        if let Some(Member { peers, .. }) = &cluster.member {
+            peers.deliver_to(Rc::new(Inbox {
+                cluster: cluster.clone(),
+                partitions: cluster.shard.service(),
+            }));
+            let peers = peers.clone();
+            cluster.shard.report_with(move || {
+                let mut report = Report::default();
+                peers.report(&mut report);
+                std::future::ready(report)
+            });
+        }
+        cluster
     }
 
     /// Reads the metadata log and opens every partition. Runs on shard 0, once each shard has its
-    /// `Cluster` and its `Partitions`.
-    pub async fn load(self: Rc<Self>) -> anyhow::Result<()> {
-        Controller::start(self).await
+    /// `Cluster`. Only a node that has yet to find its cluster has no identity.
+    pub async fn load(self: Rc<Self>, identity: Option<Identity>) -> anyhow::Result<()> {
+        let this = self.clone();
+        self.shard
+            .report_with(move || std::future::ready(this.report()));
+        if let Some(member) = &self.member {
+            return formation::join(&self, member, identity).await;
+        }
+        self.set_id(identity.context("no identity")?.cluster_id)
+            .await;
+        let controller = Controller::open(self, None).await?;
+        Ok(controller.start_publishing(Offset(0)).await?)
     }
 
-    pub fn id(&self) -> &str {
-        &self.id
+    pub fn id(&self) -> String {
+        self.id.borrow().clone()
+    }
+
+    pub(super) async fn set_id(&self, id: String) {
+        let set = async move |cluster: Rc<Self>| drop(cluster.id.replace(id));
+        self.shard.call_all(set).await;
     }
 
     pub fn limits(&self) -> &crate::model::Limits {
@@ -63,44 +94,35 @@ impl Cluster {
         self.metadata.borrow().clone()
     }
 
-    /// Notified when this shard gets a new snapshot, whose partitions are open by then.
+    /// Notified when this shard gets a new snapshot, whose partitions are open by then, and when
+    /// nodes or leaders change.
     pub fn changed(&self) -> &Signal {
         &self.changed
     }
 
-    pub(super) fn set_metadata(&self, metadata: Arc<Metadata>) -> Arc<Metadata> {
+    pub(super) fn set_metadata(&self, metadata: Arc<Metadata>) {
+        self.metadata.replace(metadata);
         self.changed.notify();
-        self.metadata.replace(metadata)
     }
 
-    /// Stores the changes that `plan` makes of the newest snapshot, all or none. `plan` runs again
-    /// if another change comes first. Returns once they are durable and every shard has acted on them.
-    pub async fn update<T>(
-        &self,
-        mut plan: impl FnMut(&Metadata) -> Result<(Vec<Change>, T), ApiError>,
-    ) -> Result<T, ApiError> {
-        let _turn = self.updating.take().await;
-        loop {
-            let metadata = self.metadata();
-            let (version, (changes, value)) = (metadata.version, plan(&metadata)?);
-            if changes.is_empty() {
-                return Ok(value);
-            }
-            let submit = async move |writer: Rc<Controller>| writer.submit(version, &changes).await;
-            if self.shard.call(ShardId(0), submit).await? {
-                return Ok(value);
-            }
+    pub(super) fn set_view(&self, view: Arc<View>) {
+        if let Some(member) = &self.member {
+            member.view.replace(view);
+            self.changed.notify();
         }
     }
 
     /// An [`update`](Self::update) of topics. With `validate_only` nothing is stored.
     pub async fn plan_topics<T>(
-        &self,
+        self: &Rc<Self>,
         validate_only: bool,
         mut plan: impl FnMut(&Metadata, &mut Planner) -> T,
     ) -> Result<T, ApiError> {
         self.update(|metadata| {
-            let nodes = vec![self.config.node_id];
+            let nodes = self
+                .nodes()
+                .into_iter()
+                .partition(|node| self.is_live(*node));
             let mut planner = Planner::new(metadata, &self.config, nodes, self.shard.count());
             let value = plan(metadata, &mut planner);
             let changes = (!validate_only).then(|| planner.into_changes());
@@ -110,7 +132,7 @@ impl Cluster {
     }
 
     /// One of the broker's own compacted topics, created on first use.
-    pub async fn internal_topic(&self, name: &str) -> Result<Arc<Topic>, ApiError> {
+    pub async fn internal_topic(self: &Rc<Self>, name: &str) -> Result<Arc<Topic>, ApiError> {
         if let Ok(topic) = self.metadata().topic(name) {
             return Ok(topic.clone());
         }
@@ -133,7 +155,7 @@ impl Cluster {
     }
 
     /// An id that no producer has had, whatever has crashed since.
-    pub async fn new_producer_id(&self) -> Result<i64, ApiError> {
+    pub async fn new_producer_id(self: &Rc<Self>) -> Result<i64, ApiError> {
         let _turn = self.refilling.take().await;
         let (mut next, mut end) = self.producer_ids.get();
         if next == end {
@@ -142,31 +164,9 @@ impl Cluster {
                 let end = start + PRODUCER_ID_BLOCK;
                 Ok((vec![Change::NextProducerId(end)], (start, end)))
             };
-            (next, end) = self.update(take_block).await?;
+            (next, end) = self.store(take_block).await?.1;
         }
         self.producer_ids.set((next + 1, end));
         Ok(next)
-    }
-
-    /// A partition's leader, that leader's epoch, and the replicas that are in sync.
-    pub fn leader(
-        &self,
-        topic: &Topic,
-        index: i32,
-    ) -> Result<(NodeId, LeaderEpoch, Vec<NodeId>), ApiError> {
-        topic.placement(index)?;
-        let node = self.config.node_id;
-        Ok((node, LeaderEpoch(0), vec![node]))
-    }
-
-    /// The broker that clients should send changes of metadata to.
-    pub fn controller(&self) -> NodeId {
-        self.config.node_id
-    }
-
-    /// The brokers, for a client that came in by `listener` at the address `reached`.
-    pub fn brokers(&self, listener: &Listener, reached: SocketAddr) -> Vec<(NodeId, Endpoint)> {
-        let advertised = listener.advertised.clone();
-        vec![(self.config.node_id, advertised.unwrap_or(reached.into()))]
     }
 }

@@ -78,8 +78,9 @@ impl<C: Coordinator> Host<C> {
     ) -> Result<T, ErrorCode> {
         let cluster = shard.service::<Cluster>();
         let topic = cluster.internal_topic(C::TOPIC).await;
-        let route = topic.and_then(|topic| cluster.route(&topic, topic.index_for(id)));
-        let (to, key) = route.map_err(|_| ErrorCode::CoordinatorNotAvailable)?;
+        let topic = topic.map_err(|_| ErrorCode::CoordinatorNotAvailable)?;
+        let route = cluster.route(&topic, topic.index_for(id));
+        let (to, key) = route.map_err(|_| ErrorCode::NotCoordinator)?;
         let id = id.to_owned();
         let call = shard.call(to, async move |host: Rc<Self>| {
             let (tenure, coordinator) = host.seated(key.index).await?;

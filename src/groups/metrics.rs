@@ -26,8 +26,7 @@ pub async fn report(shard: Rc<Shard>) -> Report {
                         && commit.offset.0 >= 0
                     {
                         series.push((id.clone(), topic.partition_name(key.index)));
-                        let route = cluster.route(topic, key.index);
-                        jobs.push(route.map(|route| (route, commit.offset)));
+                        jobs.push((topic.key(key.index), commit.offset));
                     }
                 }
             }
@@ -39,11 +38,8 @@ pub async fn report(shard: Rc<Shard>) -> Report {
             let help = "Consumer groups that this node coordinates.";
             report.gauge("whittle_groups", help, &[("state", state)], count);
         }
-        let lags = cluster.scatter(jobs, |partition, offset| async move {
-            Ok(partition.survivors_from(offset))
-        });
-        for ((group, name), lag) in series.into_iter().zip(lags.gather().await) {
-            let Ok(lag) = lag else { continue };
+        for ((group, name), lag) in series.into_iter().zip(cluster.survivors(&jobs).await) {
+            let Some(lag) = lag else { continue };
             let index = name.index.to_string();
             report.gauge(
                 "whittle_consumer_lag_records",

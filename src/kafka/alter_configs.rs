@@ -100,6 +100,14 @@ fn plan(
 ) -> Result<(), ApiError> {
     if asked.kind != TOPIC {
         context.authorize(Operation::AlterConfigs, Resource::Cluster)?;
+        // Kafka's reassignment tool deletes its throttles when it is done, whether or not it set any.
+        let only_deletes = asked
+            .edits
+            .iter()
+            .all(|(operation, ..)| *operation == DELETE);
+        if asked.kind == BROKER && !asked.replaces_all && only_deletes {
+            return Ok(());
+        }
         return Err(invalid(match asked.kind {
             BROKER => "A broker's configs are set when it starts, in its file or flags",
             _ => "Only the configs of topics can be altered",

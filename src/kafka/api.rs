@@ -13,8 +13,8 @@ use super::reply::Reply;
 use super::transport::Close;
 use super::{
     Context, acls, alter_configs, cluster_info, describe_configs, fetch, group_admin,
-    group_membership, log_dirs, log_offsets, offset_commit, offset_fetch, producer_id, session,
-    topics, transaction_admin, transactions, users,
+    group_membership, log_dirs, log_offsets, offset_commit, offset_fetch, producer_id, replicas,
+    session, topics, transaction_admin, transactions, users,
 };
 use crate::model::{ApiError, ErrorCode, Limits};
 
@@ -97,12 +97,16 @@ pub static APIS: &[Api] = &[
     api!(SaslAuthenticate, 0..=2, Prompt, session::sasl_authenticate),
     api!(CreatePartitions, 0..=3, Prompt, topics::create_partitions),
     api!(DeleteGroups, 0..=2, Prompt, group_admin::delete_groups),
+    api!(ElectLeaders, 0..=2, Prompt, replicas::elect_leaders),
     api!(IncrementalAlterConfigs, 0..=1, Prompt, alter_configs::incremental_alter_configs),
+    api!(AlterPartitionReassignments, 0..=1, Prompt, replicas::alter_partition_reassignments),
+    api!(ListPartitionReassignments, 0..=0, Survey, replicas::list_partition_reassignments),
     api!(OffsetDelete, 0..=0, Prompt, offset_commit::offset_delete),
     api!(DescribeUserScramCredentials, 0..=0, Prompt, users::describe_user_scram_credentials),
     api!(AlterUserScramCredentials, 0..=0, Prompt, users::alter_user_scram_credentials),
     api!(DescribeCluster, 0..=2, Prompt, cluster_info::describe_cluster),
     api!(DescribeProducers, 0..=0, Survey, transaction_admin::describe_producers),
+    api!(UnregisterBroker, 0..=0, Prompt, replicas::unregister_broker),
     api!(DescribeTransactions, 0..=0, Survey, transaction_admin::describe_transactions),
     api!(ListTransactions, 0..=2, Survey, transaction_admin::list_transactions),
 ];

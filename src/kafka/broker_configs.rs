@@ -18,7 +18,7 @@ const OWN: &[(&str, Kind, Reader)] = &[
     ("broker.id", INT, |c| c.node_id.to_string()),
     ("connections.max.idle.ms", LONG, |c| c.limits.idle_timeout.as_millis().to_string()),
     ("connections.max.reauth.ms", LONG, |c| c.security.max_session.unwrap_or_default().as_millis().to_string()),
-    ("default.replication.factor", INT, |_| 1.to_string()),
+    ("default.replication.factor", INT, |c| c.cluster.as_ref().map_or(1, |it| 3.min(it.peers.len() + 1)).to_string()),
     ("delete.topic.enable", Kind::Boolean, |_| true.to_string()),
     ("fetch.max.bytes", INT, |c| c.limits.max_fetch_bytes.to_string()),
     ("listeners", Kind::Text, |c| listeners(c, |l| l.bind.into())),

@@ -15,6 +15,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::topics::{authorize_creation, plan_audited};
+use super::transport::Close;
 use super::{Context, text};
 use crate::cluster::{Layout, Metadata, Topic};
 use crate::model::{
@@ -95,6 +96,10 @@ pub async fn metadata(context: &Context, request: MetadataRequest) -> MetadataRe
             visible.map(|topic| describe(topic)).collect()
         }
     };
+    if !cluster.has_majority() {
+        // A client would go on asking the connection that it has.
+        context.closing.set(Some(Close::CutOff));
+    }
     let brokers = context.brokers().into_iter().map(|(node, endpoint)| {
         MetadataResponseBroker::default()
             .with_node_id(BrokerId(node.0))
@@ -104,7 +109,7 @@ pub async fn metadata(context: &Context, request: MetadataRequest) -> MetadataRe
     let operations = cluster_operations(context, request.include_cluster_authorized_operations);
     MetadataResponse::default()
         .with_brokers(brokers.collect())
-        .with_cluster_id(Some(text(cluster.id())))
+        .with_cluster_id(Some(text(&cluster.id())))
         .with_controller_id(BrokerId(cluster.controller().0))
         .with_topics(topics)
         .with_cluster_authorized_operations(operations)
@@ -174,9 +179,12 @@ fn describe_topic(context: &Context, topic: &Topic) -> MetadataResponseTopic {
     let ids = |nodes: &[NodeId]| nodes.iter().map(|node| BrokerId(node.0)).collect();
     let partitions = topic.indexes().zip(&topic.partitions);
     let partitions = partitions.map(|(index, placement)| {
+        let down = placement.holders().iter();
+        let down = down.filter(|node| context.version >= 5 && !context.cluster().is_live(**node));
         let response = MetadataResponsePartition::default()
             .with_partition_index(index)
-            .with_replica_nodes(ids(&placement.replicas));
+            .with_replica_nodes(ids(placement.holders()))
+            .with_offline_replicas(ids(&Vec::from_iter(down.copied())));
         match context.cluster().leader(topic, index) {
             Ok((leader, epoch, in_sync)) => response
                 .with_leader_id(BrokerId(leader.0))
@@ -229,7 +237,7 @@ pub async fn describe_cluster(
     });
     let operations = cluster_operations(context, request.include_cluster_authorized_operations);
     response
-        .with_cluster_id(text(cluster.id()))
+        .with_cluster_id(text(&cluster.id()))
         .with_controller_id(BrokerId(cluster.controller().0))
         .with_brokers(brokers.collect())
         .with_cluster_authorized_operations(operations)

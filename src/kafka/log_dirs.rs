@@ -82,13 +82,17 @@ pub async fn describe_log_dirs(
     response.with_results(vec![result])
 }
 
-/// A JSON array with an object for each partition that is open. If it would be too long for one
+/// A JSON array with an object for each partition that this node leads. If it would be too long for one
 /// value, it is several arrays, in `whittle.partitions.0` and on.
 pub async fn partition_entries(context: &Context, topic: &Topic) -> Result<Vec<Entry>, ApiError> {
     let statuses = statuses(context, topic.indexes().map(|index| (topic, index))).await;
     let mut arrays = vec![String::new()];
     for (index, status) in topic.indexes().zip(statuses) {
-        let Ok(status) = status else { continue };
+        let leader = context.cluster().leader(topic, index);
+        let is_led = leader.is_ok_and(|(node, ..)| node == context.front.config.node_id);
+        let (Ok(status), true) = (status, is_led) else {
+            continue;
+        };
         let row = json!({
             "partition": index,
             "shard": context.cluster().route(topic, index)?.0,

@@ -32,6 +32,7 @@ mod outlet;
 mod patience;
 mod produce;
 mod producer_id;
+mod replicas;
 mod reply;
 mod session;
 mod topics;

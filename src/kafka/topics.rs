@@ -98,7 +98,7 @@ pub fn authorize_creation(context: &Context, name: &str) -> Result<(), ApiError>
     }
 }
 
-fn nodes(brokers: &[BrokerId]) -> Vec<NodeId> {
+pub fn nodes(brokers: &[BrokerId]) -> Vec<NodeId> {
     brokers.iter().map(|broker| NodeId(broker.0)).collect()
 }
 

@@ -27,6 +27,18 @@ impl TopicLine {
         if before.is_none_or(|topic| topic.partitions.len() != after.partitions.len()) {
             edits.push(format!("partitions={}", after.partitions.len()));
         }
+        let placed = before
+            .iter()
+            .flat_map(|topic| &topic.partitions)
+            .zip(&after.partitions);
+        for (index, (old, new)) in placed
+            .enumerate()
+            .filter(|(_, (a, b))| a.replicas != b.replicas)
+        {
+            let [old, new] =
+                [old, new].map(|it| Vec::from_iter(it.replicas.iter().map(|node| node.0)));
+            edits.push(format!("partition {index} on {new:?} (was {old:?})"));
+        }
         for name in SETTINGS.iter().map(|setting| setting.name) {
             match (old.get(name), after.config.get(name)) {
                 (old, new) if old == new => {}

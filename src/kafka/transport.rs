@@ -66,6 +66,8 @@ pub enum Close {
     Unauthenticated,
     #[error("the broker is stopping")]
     Stopping,
+    #[error("this node cannot reach a majority of its cluster")]
+    CutOff,
 }
 
 impl Close {
@@ -80,6 +82,7 @@ impl Close {
             Self::Refused(_) => ("refused", true),
             Self::Unauthenticated => ("unauthenticated", false),
             Self::Stopping => ("stopping", false),
+            Self::CutOff => ("cut_off", false),
         }
     }
 }

@@ -119,7 +119,10 @@ impl Marker {
 
     /// Whether a marker that was read back can belong to a batch with these offsets.
     pub fn is_sound_in(&self, offsets: &std::ops::Range<Offset>) -> bool {
-        let (own, span) = (offsets.start + i64::from(self.record), self.span(offsets.start));
+        let (own, span) = (
+            offsets.start + i64::from(self.record),
+            self.span(offsets.start),
+        );
         let last = match self.action {
             Action::Delete(..) => own,
             _ => own - 1,

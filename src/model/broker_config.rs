@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{NodeId, SecurityConfig, TopicConfig};
+use super::{ClusterConfig, NodeId, SecurityConfig, TopicConfig};
 
 /// [`Default`] is what a bare `whittle serve` runs with.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BrokerConfig {
     pub node_id: NodeId,
+    /// `None` for a single node.
+    pub cluster: Option<ClusterConfig>,
     pub data_dir: PathBuf,
     /// At least one.
     pub listeners: Vec<Listener>,
@@ -81,6 +83,7 @@ impl Default for BrokerConfig {
     fn default() -> Self {
         Self {
             node_id: NodeId(1),
+            cluster: None,
             data_dir: "whittle-data".into(),
             listeners: vec![Listener::new(([127, 0, 0, 1], 9092).into())],
             admin_listen: Some(([127, 0, 0, 1], 9644).into()),

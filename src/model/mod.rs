@@ -1,6 +1,7 @@
 //! The vocabulary that every other module shares: ids, errors and settings.
 
 mod broker_config;
+mod cluster_config;
 mod codec;
 mod error;
 mod ids;
@@ -12,6 +13,7 @@ mod topic_config;
 mod topic_name;
 
 pub use broker_config::{BrokerConfig, Endpoint, Limits, Listener};
+pub use cluster_config::ClusterConfig;
 pub use codec::Codec;
 pub use error::{ApiError, ErrorCode, Excerpt};
 pub use ids::{

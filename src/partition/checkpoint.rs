@@ -88,9 +88,8 @@ pub fn restore(log: &Log, saved: Option<&[u8]>) -> Result<(State, Runs), Storage
 
 pub fn decode(saved: &[u8], dir: &Path) -> Result<(State, Runs), StorageError> {
     let read = postcard::from_bytes::<(State, Runs)>(saved).ok();
-    let read = read.filter(|(state, runs)| {
-        state.is_sound() && runs.iter().flatten().all(RunInfo::is_sound)
-    });
+    let read = read
+        .filter(|(state, runs)| state.is_sound() && runs.iter().flatten().all(RunInfo::is_sound));
     read.ok_or_else(|| StorageError::damaged(dir, 0, "its checkpoint cannot be read"))
 }
 

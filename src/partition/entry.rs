@@ -39,7 +39,10 @@ pub enum Command {
     },
     Clean(Cleaning),
     /// The coordinator has added this partition to the producer's transaction.
-    BeginTransaction(Producer),
+    BeginTransaction {
+        producer: Producer,
+        coordinator_epoch: i32,
+    },
     ExpireProducers {
         idle_since_ms: i64,
     },

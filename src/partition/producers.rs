@@ -46,7 +46,7 @@ pub struct ProducerSummary {
 #[derive(Clone, Copy)]
 pub enum Step<'a> {
     Batch(&'a BatchHeader, Offset),
-    Begin,
+    Begin { coordinator_epoch: i32 },
     End { coordinator_epoch: i32 },
 }
 
@@ -83,7 +83,13 @@ impl ProducerState {
         producer.epoch == self.epoch
             && match step {
                 Step::Batch(..) => false,
-                Step::Begin => self.in_transaction,
+                // A newer coordinator must leave its mark, which fences the older.
+                Step::Begin { coordinator_epoch } | Step::End { coordinator_epoch }
+                    if coordinator_epoch > self.coordinator_epoch =>
+                {
+                    false
+                }
+                Step::Begin { .. } => self.in_transaction,
                 Step::End { .. } => !self.in_transaction,
             }
     }
@@ -97,11 +103,13 @@ impl ProducerState {
             return refuse(ErrorCode::InvalidProducerEpoch, cause);
         }
         match step {
-            Step::End { coordinator_epoch } if coordinator_epoch < self.coordinator_epoch => {
+            Step::Begin { coordinator_epoch } | Step::End { coordinator_epoch }
+                if coordinator_epoch < self.coordinator_epoch =>
+            {
                 let cause = "has a newer transaction coordinator";
                 refuse(ErrorCode::TransactionCoordinatorFenced, cause.into())
             }
-            Step::Begin | Step::End { .. } => Ok(()),
+            Step::Begin { .. } | Step::End { .. } => Ok(()),
             Step::Batch(batch, _) => {
                 if batch.transactional && !(self.in_transaction && epoch == self.epoch) {
                     let cause = "has not added this partition to a transaction";
@@ -138,9 +146,8 @@ impl ProducerState {
         }
         self.last_seen_ms = now_ms;
         match step {
-            Step::Begin => self.in_transaction = true,
-            Step::End { coordinator_epoch } => {
-                self.in_transaction = false;
+            Step::Begin { coordinator_epoch } | Step::End { coordinator_epoch } => {
+                self.in_transaction = matches!(step, Step::Begin { .. });
                 self.coordinator_epoch = coordinator_epoch;
             }
             Step::Batch(batch, _) if batch.base_sequence < 0 => {}
@@ -249,6 +256,21 @@ mod tests {
             send(state, batch(0, 5, 1)),
             Err(ErrorCode::InvalidProducerEpoch)
         );
+    }
+
+    #[test]
+    fn a_newer_coordinator_fences_what_the_older_still_has_on_its_way() {
+        let producer = Producer { id: 7, epoch: 0 };
+        let begin = |coordinator_epoch| Step::Begin { coordinator_epoch };
+        let end = |coordinator_epoch| Step::End { coordinator_epoch };
+        for (newer, late) in [(begin(2), end(1)), (end(2), begin(1))] {
+            let state = &mut ProducerState::default();
+            state.advance(producer, end(1), 0);
+            assert!(!state.is_done(producer, newer));
+            state.advance(producer, newer, 0);
+            let refusal = state.check(producer, late).unwrap_err();
+            assert_eq!(refusal.code, ErrorCode::TransactionCoordinatorFenced);
+        }
     }
 
     #[test]

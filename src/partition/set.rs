@@ -102,14 +102,9 @@ impl Partitions {
         }
     }
 
-    /// Waits while the disk is behind with the frames that have arrived already.
-    pub async fn room_for_frames(&self) {
-        while self.shared.store.queued_bytes() > MAX_QUEUED_BYTES {
-            self.shared
-                .scheduler()
-                .sleep(Duration::from_millis(1))
-                .await;
-        }
+    /// False while the disk is behind with the frames that have arrived already.
+    pub fn has_room_for_frames(&self) -> bool {
+        self.shared.store.queued_bytes() <= MAX_QUEUED_BYTES
     }
 
     async fn open_slot(&self, spec: PartitionSpec, replica: Option<(Rc<Replication>, Assignment)>) {

@@ -83,7 +83,12 @@ impl State {
     /// Whether a state that was read back keeps to what the fold takes for granted.
     pub fn is_sound(&self) -> bool {
         let (end, stable) = (self.applied.offset, self.stable());
-        let edges = [self.settled.offset, stable.offset, self.high_watermark, self.unheld_watermark];
+        let edges = [
+            self.settled.offset,
+            stable.offset,
+            self.high_watermark,
+            self.unheld_watermark,
+        ];
         edges.iter().all(|edge| (Offset(0)..=end).contains(edge))
             && self.settled.index.max(stable.index) <= self.applied.index
             && self.lifetimes.is_sound_below(end)
@@ -160,8 +165,12 @@ impl State {
             &Command::Mature { below } => lifetimes.mature(below),
             &Command::ExpireTombstones { below } => lifetimes.expire_tombstones(below),
             &Command::ExpireProducers { idle_since_ms } => self.producers.expire(idle_since_ms),
-            &Command::BeginTransaction(producer) => {
-                self.producers.advance(producer, Step::Begin, now_ms);
+            &Command::BeginTransaction {
+                producer,
+                coordinator_epoch,
+            } => {
+                self.producers
+                    .advance(producer, Step::Begin { coordinator_epoch }, now_ms);
             }
             Command::Clean(cleaning) => {
                 lifetimes.clean(cleaning, now_ms);

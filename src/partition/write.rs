@@ -99,10 +99,14 @@ impl Partition {
     pub fn begin_transaction(
         self: &Rc<Self>,
         producer: Producer,
+        coordinator_epoch: i32,
     ) -> impl Future<Output = Result<(), ApiError>> + use<> {
-        let command = Command::BeginTransaction(producer);
+        let command = Command::BeginTransaction {
+            producer,
+            coordinator_epoch,
+        };
         let frame = |header| entry::command_frame(header, &command);
-        self.answer(self.sequence_step(producer, Step::Begin, 0, frame))
+        self.answer(self.sequence_step(producer, Step::Begin { coordinator_epoch }, 0, frame))
     }
 
     /// Writes the commit or abort record, unless it is there already.

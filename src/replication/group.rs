@@ -322,10 +322,10 @@ impl Group {
             && *index <= core.raft.raft_log.committed
             && let Some((index, members)) = core.proposed_members.pop_front()
         {
-            if core
-                .raft
-                .apply_conf_change(&core.members.change_to(&members))
-                .is_err()
+            let changes = core.members.changes_to(&members);
+            if changes
+                .iter()
+                .any(|it| core.raft.apply_conf_change(it).is_err())
             {
                 let cause = "it holds an impossible change of members";
                 return self

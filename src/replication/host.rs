@@ -96,14 +96,6 @@ impl Replication {
         }
     }
 
-    /// How many of this shard's replicas know of no leader.
-    pub fn leaderless(&self) -> usize {
-        self.groups()
-            .iter()
-            .filter(|group| !group.has_leader())
-            .count()
-    }
-
     /// Waits for as long as these bytes take at the rate for catching up, after those before them.
     pub async fn throttle(&self, bytes: usize) {
         let now = self.scheduler.uptime();

@@ -58,22 +58,29 @@ impl Members {
         }
     }
 
-    pub(super) fn change_to(&self, next: &Self) -> ConfChangeV2 {
+    /// One change for each node whose role differs, since the crate takes several at once for the
+    /// start of a joint consensus. The voters come first, so that there is always one.
+    pub(super) fn changes_to(&self, next: &Self) -> Vec<ConfChangeV2> {
         let role = |members: &Self, node| match () {
             () if members.voters.contains(&node) => ConfChangeType::AddNode,
             () if members.learners.contains(&node) => ConfChangeType::AddLearnerNode,
             () => ConfChangeType::RemoveNode,
         };
-        // Naming a voter as what it is already changes nothing, and keeps the list from being empty.
-        let changes = next.all().chain(self.all()).map(|node| ConfChangeSingle {
-            change_type: role(next, node),
-            node_id: raft_id(node),
-            ..ConfChangeSingle::default()
-        });
-        ConfChangeV2 {
-            changes: changes.collect(),
+        let gone = self.all().filter(|node| !next.all().any(|it| it == *node));
+        let changed = next
+            .all()
+            .chain(gone)
+            .filter(|&node| role(self, node) != role(next, node));
+        let change = |node| ConfChangeV2 {
+            changes: vec![ConfChangeSingle {
+                change_type: role(next, node),
+                node_id: raft_id(node),
+                ..ConfChangeSingle::default()
+            }]
+            .into(),
             ..ConfChangeV2::default()
-        }
+        };
+        changed.map(change).collect()
     }
 
     /// The members after one more step, which changes one voter at most. No voter leaves before

@@ -14,6 +14,7 @@ mod shard;
 mod signal;
 mod throttle;
 mod turn;
+mod wait;
 
 pub use allocator::Allocator;
 pub use budget::{Budget, Reservation};
@@ -30,3 +31,4 @@ pub use shard::Shard;
 pub use signal::Signal;
 pub use throttle::Throttle;
 pub use turn::Turn;
+pub use wait::{off_shard, within};

@@ -195,7 +195,7 @@ impl Topic {
                 let produced = machine.produce(partition, &self.spec, payload.bytes.clone());
                 Box::pin(produced.map_ok(move |base| assert_eq!(base, due, "a wrong offset")))
             }
-            &Op::Begin(producer) => Box::pin(partition.begin_transaction(producer)),
+            &Op::Begin(producer) => Box::pin(partition.begin_transaction(producer, 0)),
             &Op::End(producer, commit) => Box::pin(partition.end_transaction(producer, commit, 0)),
             &Op::DeleteRecords(before) => {
                 let deleted = partition.delete_records(Some(Offset(before as i64)));

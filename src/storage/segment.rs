@@ -106,7 +106,8 @@ impl Summary {
 
     /// Whether stretches that were read back can be its index.
     pub(super) fn is_indexed_by(&self, stretches: &[Stretch]) -> bool {
-        let is_first = |it: &Stretch| (it.position, it.first_index) == (FIRST_FRAME, self.id.first_index);
+        let is_first =
+            |it: &Stretch| (it.position, it.first_index) == (FIRST_FRAME, self.id.first_index);
         let fits = |it: &Stretch| it.position < self.size_bytes && it.record_count < MAX_SIZE;
         stretches.first().is_some_and(is_first)
             && stretches.iter().all(fits)
@@ -233,7 +234,9 @@ impl Segment {
         let summary = self.summary();
         let saved = blob::read::<(u32, Vec<Stretch>)>(store, INDEX_MAGIC, &self.index_path()).await;
         let stretches = match saved {
-            Ok((salt, stretches)) if salt == summary.salt && summary.is_indexed_by(&stretches) => stretches,
+            Ok((salt, stretches)) if salt == summary.salt && summary.is_indexed_by(&stretches) => {
+                stretches
+            }
             _ => {
                 let stretches = self.rebuild_index(store).await?;
                 tracing::warn!(path = ?self.index_path(), "rebuilt a missing or damaged index");

@@ -23,7 +23,7 @@ use crate::runtime::Turn;
 /// A request that takes longer is told to try again, and its work goes on.
 const PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
-const LAST_RETRY: Duration = Duration::from_secs(2);
+const LAST_RETRY: Duration = Duration::from_secs(1);
 /// Deadlines are wall-clock times, so they are looked at this often in case the clock has jumped.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// Looking at every id for each of many close deadlines would cost more than this delay does.
@@ -156,13 +156,18 @@ impl TransactionCoordinator {
                 this.store(slot, Some(next)).await?;
             }
             // Also for a repeated request, since the first may have got no further than the log.
-            let begin = |key: &PartitionKey| this.cluster.begin_transaction(*key, producer);
+            let epoch = this.tenure.epoch().0;
+            let begin = |key: &PartitionKey| this.cluster.begin_transaction(*key, producer, epoch);
             let results = join_all(partitions.iter().map(begin)).await;
             let mut results = results.into_iter().zip(&partitions);
             match results.find_map(|(result, key)| {
                 result.err().filter(|_| !this.is_deleted(*key, seen_in.0))
             }) {
                 None => Ok(()),
+                Some(error) if error.code == ErrorCode::TransactionCoordinatorFenced => {
+                    this.tenure.end();
+                    Err(ErrorCode::NotCoordinator)
+                }
                 Some(error) if error.code.is_retriable() => Err(ErrorCode::ConcurrentTransactions),
                 Some(error) => Err(error.code),
             }

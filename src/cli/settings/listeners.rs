@@ -112,25 +112,10 @@ impl Advertise {
             Some((scheme, address)) => (name.or(Some(scheme.to_ascii_lowercase())), address),
             None => (name, rest),
         };
-        let with_port = address.rsplit_once(':');
-        let (host, port) =
-            match with_port.filter(|(host, _)| !host.contains(':') || host.ends_with(']')) {
-                Some((host, port)) => match port.parse() {
-                    Ok(port @ 1..) => (host, Some(port)),
-                    _ => return Err("write a port from 1 to 65535".into()),
-                },
-                None => (address, None),
-            };
-        let host = host.trim_start_matches('[').trim_end_matches(']');
-        let reachable = host
-            .parse::<IpAddr>()
-            .map_or(is_name(host), |ip| !ip.is_unspecified());
-        if !reachable {
-            return Err("write a host name or an address that clients can reach".into());
-        }
+        let (host, port) = parse_host(address)?;
         Ok(Self {
             listener,
-            host: host.to_owned(),
+            host,
             port,
         })
     }
@@ -144,6 +129,27 @@ impl AdminAddress {
         let off = ["off", "false"].contains(&text.trim().to_ascii_lowercase().as_str());
         (!off).then(|| parse_address(text)).transpose().map(Self)
     }
+}
+
+/// An address for others to dial, whose port may be left out.
+pub fn parse_host(address: &str) -> Result<(String, Option<u16>), String> {
+    let with_port = address.rsplit_once(':');
+    let (host, port) =
+        match with_port.filter(|(host, _)| !host.contains(':') || host.ends_with(']')) {
+            Some((host, port)) => match port.parse() {
+                Ok(port @ 1..) => (host, Some(port)),
+                _ => return Err("write a port from 1 to 65535".into()),
+            },
+            None => (address, None),
+        };
+    let host = host.trim_start_matches('[').trim_end_matches(']');
+    let reachable = host
+        .parse::<IpAddr>()
+        .map_or(is_name(host), |ip| !ip.is_unspecified());
+    if !reachable {
+        return Err("write a host name or an address that others can reach".into());
+    }
+    Ok((host.to_owned(), port))
 }
 
 fn is_name(text: &str) -> bool {

@@ -3,6 +3,7 @@
 //! A field of [`Settings`] is all that a setting needs: its flag `--data-dir` also names the key
 //! `data-dir` and the variable `WHITTLE_DATA_DIR`, and one parser reads all three.
 
+mod cluster;
 mod file;
 mod layers;
 mod limits;
@@ -111,6 +112,8 @@ pub struct Settings {
 
     #[command(flatten, next_help_heading = "Listeners")]
     listeners: listeners::ListenerSettings,
+    #[command(flatten, next_help_heading = "Cluster")]
+    cluster: cluster::ClusterSettings,
     #[command(flatten, next_help_heading = "Security")]
     security: security::SecuritySettings,
     #[command(flatten, next_help_heading = "Limits")]
@@ -149,7 +152,8 @@ impl Settings {
             security: self.security.resolve(&listeners)?,
             listeners,
             limits: self.limits.resolve(),
-            ..BrokerConfig::default()
+            node_id: self.cluster.node_id,
+            cluster: self.cluster.resolve()?,
         })
     }
 }

@@ -139,7 +139,10 @@ fn sample_frames() -> Vec<Frame> {
         Err(Command::SetRules { rules, version: 0 }),
         Ok(batch_of(Codec::Lz4, &[("a", &[][..]); 4])),
         Ok(batch_of(Codec::None, &[("b", &[][..]); 2])),
-        Err(Command::BeginTransaction(producer(1))),
+        Err(Command::BeginTransaction {
+            producer: producer(1),
+            coordinator_epoch: 0,
+        }),
         in_transaction(1),
         Ok(record::transaction_end(producer(1), false, 0, 5)),
         Err(Command::Clean(cleaning)),

@@ -1,0 +1,163 @@
+//! What one node asks of another. This is part of the peer protocol, so new requests go last.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::controller::Controller;
+use super::replicas::METADATA_LOG;
+use super::roster::Roster;
+use super::routing::TransactionStep;
+use super::{Cluster, NodeRecord};
+use crate::model::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset, PartitionKey, ShardId};
+use crate::partition::Partitions;
+use crate::peer::{MAX_CALL_BYTES, Receiver};
+use crate::replication::Envelope;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Request {
+    Watch {
+        seen: Option<u64>,
+    },
+    Register {
+        node: NodeId,
+        record: NodeRecord,
+        is_forwarded: bool,
+    },
+    Submit {
+        version: Offset,
+        records: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    },
+    Sync(Offset),
+    /// The epoch fences a request that was held up while the partition was led elsewhere.
+    Transact(PartitionKey, LeaderEpoch, TransactionStep),
+    Elect(PartitionKey, NodeId),
+    Survivors(Vec<(PartitionKey, Offset)>),
+}
+
+type Reply<T> = Result<T, (i16, String)>;
+
+fn encode<T: Serialize>(outcome: Result<T, ApiError>) -> Vec<u8> {
+    let reply: Reply<T> = outcome.map_err(|error| (error.code.code(), error.message.into()));
+    postcard::to_stdvec(&reply).expect("plain data has an encoding")
+}
+
+impl Cluster {
+    /// Asks the shard that has `slot` on node `to`, which may be this node.
+    /// `NETWORK_EXCEPTION` leaves open whether it was done.
+    pub(super) async fn ask<T: DeserializeOwned>(
+        self: &Rc<Self>,
+        to: NodeId,
+        slot: u64,
+        request: Request,
+    ) -> Result<T, ApiError> {
+        let reply = match self.member.as_ref().filter(|_| to != self.config.node_id) {
+            None => {
+                let answer = move |cluster: Rc<Self>| cluster.answer(request);
+                Some(self.shard.call(self.shard_of(slot), answer).await.into())
+            }
+            Some(member) => {
+                let request = postcard::to_stdvec(&request).expect("plain data has an encoding");
+                if request.len() > MAX_CALL_BYTES {
+                    let message = "The request changes too much at once; split it";
+                    return Err(ApiError::new(ErrorCode::PolicyViolation, message));
+                }
+                member.peers.call(to, slot, &request).await
+            }
+        };
+        match reply.and_then(|reply: Bytes| postcard::from_bytes::<Reply<T>>(&reply).ok()) {
+            Some(Ok(value)) => Ok(value),
+            Some(Err((code, message))) => {
+                let code = ErrorCode::try_from_code(code);
+                Err(ApiError::new(
+                    code.unwrap_or(ErrorCode::UnknownServerError),
+                    message,
+                ))
+            }
+            None => {
+                let message = format!("node {to} did not answer");
+                Err(ApiError::new(ErrorCode::NetworkException, message))
+            }
+        }
+    }
+
+    fn answer(self: Rc<Self>, request: Request) -> LocalBoxFuture<'static, Vec<u8>> {
+        self.serve(request).boxed_local()
+    }
+
+    async fn serve(self: Rc<Self>, request: Request) -> Vec<u8> {
+        let (shard, first) = (&self.shard, ShardId(0));
+        match request {
+            Request::Watch { seen } => {
+                let news = async move |roster: Rc<Roster>| roster.news(seen).await;
+                encode(Ok(shard.call(first, news).await))
+            }
+            Request::Register {
+                node,
+                record,
+                is_forwarded,
+            } => {
+                let leader = self.leader_of(METADATA_LOG).filter(|_| !is_forwarded);
+                if let Some((leader, _)) = leader {
+                    let request = Request::Register {
+                        node,
+                        record,
+                        is_forwarded: true,
+                    };
+                    return encode(self.ask::<Offset>(leader, 0, request).await);
+                }
+                let register = async move |it: Rc<Controller>| it.register(node, record).await;
+                encode(shard.call(first, register).await)
+            }
+            Request::Submit { version, records } => {
+                let records = records.into_iter();
+                let records: Vec<_> = records
+                    .map(|(k, v)| (k.into(), v.map(Bytes::from)))
+                    .collect();
+                let submit = async move |it: Rc<Controller>| it.submit(version, &records).await;
+                encode(shard.call(first, submit).await)
+            }
+            Request::Sync(version) => {
+                let sync = async move |it: Rc<Controller>| it.sync(version).await;
+                encode(shard.call(first, sync).await)
+            }
+            Request::Transact(key, epoch, step) => {
+                encode(step.take(&shard.service(), key, Some(epoch)).await)
+            }
+            Request::Elect(key, to) => {
+                let mut members = self.member.iter();
+                encode(Ok(members.any(|member| member.replication.elect(key, to))))
+            }
+            Request::Survivors(asked) => encode(Ok(self.survivors_here(&asked).await)),
+        }
+    }
+}
+
+/// Takes what other nodes send to a shard.
+pub(super) struct Inbox {
+    pub cluster: Rc<Cluster>,
+    pub partitions: Rc<Partitions>,
+}
+
+impl Receiver for Inbox {
+    fn envelope(&self, from: NodeId, envelope: Envelope) {
+        self.partitions.receive(from, envelope);
+    }
+
+    fn has_room(&self) -> bool {
+        self.partitions.has_room_for_frames()
+    }
+
+    fn call(&self, request: Bytes) -> LocalBoxFuture<'static, Vec<u8>> {
+        let Ok(request) = postcard::from_bytes(&request) else {
+            let message = "another node runs an older whittle, which does not know this request";
+            let error = ApiError::new(ErrorCode::UnsupportedVersion, message);
+            return std::future::ready(encode::<()>(Err(error))).boxed_local();
+        };
+        self.cluster.clone().answer(request)
+    }
+}
