@@ -14,7 +14,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures_lite::FutureExt as _;
 use futures_util::future::join_all;
 
-use self::data_dir::{DataDir, partitions_in};
+use self::data_dir::DataDir;
+pub use self::data_dir::partitions_in;
 use self::memory::Shares;
 use self::notify::notify;
 use crate::admin::Admin;

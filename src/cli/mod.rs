@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod connect;
 mod host;
+mod inspect;
 mod logging;
 mod serve;
 mod settings;
@@ -32,6 +33,8 @@ enum Command {
     Topic(Box<topic::Topic>),
     /// Load any Kafka broker, time it, and check what comes back
     Bench(Box<bench::Bench>),
+    /// Verify, print or repair the data directory of a broker that is stopped
+    Inspect(inspect::Inspect),
     /// Compare this machine with what a broker wants
     Check(check::Check),
     /// Show, make or undo the kernel settings that suit a broker
@@ -61,6 +64,7 @@ fn dispatch() -> Result<()> {
         Command::Serve(serve) => serve.run(),
         Command::Topic(topic) => topic.run(),
         Command::Bench(bench) => bench.run(),
+        Command::Inspect(inspect) => inspect.run(),
         Command::Check(check) => check.run(),
         Command::Tune(tune) => tune.run(),
         Command::Completions { shell } => {

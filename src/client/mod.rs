@@ -14,7 +14,7 @@ use std::io;
 pub use admin::{ConfigChange, ConfigEntry, Edge, NewTopic};
 pub use cluster::{Client, Settings, TopicLayout};
 pub use sasl::{Credentials, Mechanism};
-pub use socket::{TlsFiles, tls_config};
+pub use socket::{TlsFiles, tls_config, tls_provider};
 
 use crate::model::ErrorCode;
 

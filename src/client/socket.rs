@@ -151,7 +151,9 @@ pub fn tls_config(files: TlsFiles) -> Result<Arc<ClientConfig>> {
         None => rustls_native_certs::load_native_certs().certs,
     });
     let failed = |cause: rustls::Error| ClientError::Failed(format!("cannot set up TLS: {cause}"));
-    let builder = ClientConfig::builder().with_root_certificates(roots);
+    let builder = ClientConfig::builder_with_provider(tls_provider());
+ let builder = builder.with_safe_default_protocol_versions().map_err(failed)?;
+ let builder = builder.with_root_certificates(roots);
     Ok(Arc::new(match files.identity {
         None => builder.with_no_client_auth(),
         Some((chain, key)) => {
@@ -160,4 +162,9 @@ pub fn tls_config(files: TlsFiles) -> Result<Arc<ClientConfig>> {
             config.map_err(failed)?
         }
     }))
+}
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, which docs/security.md says")]
+pub fn tls_provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -185,21 +185,11 @@ impl Controller {
 
     /// `known`, with all that the log has gained since.
     async fn read(&self, log: &Partition, known: &Metadata) -> anyhow::Result<Arc<Metadata>> {
-        let mut metadata = known.clone();
-        // Only the last value of a key counts: an earlier one may conflict with today's defaults.
-        let mut latest = BTreeMap::new();
-        // A record may be compacted in favour of one beyond the end of a scan.
-        while metadata.version < log.marks().high_watermark {
-            let scan = log.scan(metadata.version, |header, record| {
-                if let (false, Some(key)) = (header.is_control(), record.key) {
-                    latest.insert(key.to_vec(), Change::decode(key, record.value));
-                }
-            });
-            metadata.version = scan.await.context(UNREADABLE)?;
-        }
-        for change in latest.into_values() {
-            let defaults = &self.cluster.config.topic_defaults;
-            metadata.apply(change.context(UNREADABLE)?, defaults)?;
+        let (version, changes) = read_changes(log, known.version).await?;
+ let mut metadata = known.clone();
+ metadata.version = version;
+        for change in changes {
+            metadata.apply(change, &self.cluster.config.topic_defaults)?;
         }
         Ok(Arc::new(metadata))
     }
@@ -231,4 +221,21 @@ impl Controller {
         self.published.set(Some(version));
         self.progressed.notify();
     }
+}
+
+/// The log's version, and the last change to each key since version `from`. An earlier change may
+/// conflict with today's topic defaults.
+pub async fn read_changes(log: &Partition, mut from: Offset) -> anyhow::Result<(Offset, Vec<Change>)> {
+    let mut latest = BTreeMap::new();
+    // A record may be compacted in favour of one beyond the end of a scan.
+    while from < log.marks().high_watermark {
+        let scan = log.scan(from, |header, record| {
+            if let (false, Some(key)) = (header.is_control(), record.key) {
+                latest.insert(key.to_vec(), Change::decode(key, record.value));
+            }
+        });
+        from = scan.await.context(UNREADABLE)?;
+    }
+    let changes: anyhow::Result<_> = latest.into_values().collect();
+    Ok((from, changes.context(UNREADABLE)?))
 }

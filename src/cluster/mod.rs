@@ -21,6 +21,7 @@ mod steward;
 mod update;
 
 pub use change::{Change, NodeRecord, TopicRecord};
+pub use controller::read_changes;
 pub use identity::{Identity, Membership};
 pub use member::Member;
 pub use metadata::{Metadata, Topic, unknown_topic};

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use bytes::BufMut;
 use kafka_protocol::messages::DescribeConfigsRequest;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{

@@ -8,7 +8,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, Bytes};
-use futures_lite::{AsyncWrite, FutureExt as _};
+use futures_lite::FutureExt as _;
 use futures_util::future::LocalBoxFuture;
 use smallvec::SmallVec;
 

@@ -359,6 +359,14 @@ impl Lifetimes {
         self.liveness.end_range(offsets, Cause::Aborted);
     }
 
+    /// For records that a repair could not read. No metric sees this, since no broker runs then.
+    pub fn end_lost(&mut self, offsets: Range<Offset>) {
+        let mut lost = OffsetSet::default();
+        lost.insert_range(offsets);
+        self.control.remove_all(&lost);
+        self.end_scattered(&lost, Cause::Delete);
+    }
+
     pub fn delete_records(&mut self, before: Offset) {
         self.floor = self.floor.max(before);
         self.end_below(before, Cause::DeleteRecords);

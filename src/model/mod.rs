@@ -19,7 +19,7 @@ pub use error::{ApiError, ErrorCode, Excerpt};
 pub use ids::{
     LeaderEpoch, LogIndex, NodeId, Offset, PartitionKey, PartitionName, Producer, ShardId, TopicId,
 };
-pub use keep::{GroupBy, Keep, KeepRules};
+pub use keep::{Keep, KeepRules};
 pub use log_config::LogConfig;
 pub use security_config::{ClientCertificates, Mechanism, Password, SecurityConfig, TlsFiles};
 pub use settings::{Kind, SETTINGS, Setting};

@@ -140,7 +140,7 @@ impl Partition {
                 self.state.borrow_mut().lifetimes.set_rules(rules.clone());
                 self.rebuild_key_index().await?;
             }
-            Entry::Command(_) | Entry::Members(_) | Entry::Empty => {}
+            Entry::Command(_) | Entry::Members(_) | Entry::Empty | Entry::Lost => {}
         }
         self.state.borrow_mut().settled = Position::after(frame);
         if self.state.borrow().lifetimes.is_indexed() {

@@ -14,6 +14,7 @@ use crate::storage::{Frame, FrameHeader, StoredFrame};
 
 const BATCH: u8 = 0;
 const COMMAND: u8 = 1;
+const LOST: u8 = 3;
 
 /// A change that uses up no offset. Stored by its position here, so new ones go last.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +55,8 @@ pub enum Entry {
     Members(Members),
     /// Opens a leader's term.
     Empty,
+    /// A repair put it in the place of entries that could not be read. Its offsets have ended.
+    Lost,
 }
 
 impl Entry {
@@ -74,6 +77,7 @@ impl Entry {
                     && offsets.contains(&header.last_offset())
                     && markers.iter().all(|marker| marker.is_sound_in(&offsets))
             }
+            Self::Lost => true,
             _ if frame.offset_count > 0 => false,
             Self::Command(
                 Command::DeleteRecords { before: start } | Command::RetainFrom { start },
@@ -96,6 +100,7 @@ impl Entry {
             Some((&COMMAND, rest)) => postcard::from_bytes(rest)
                 .map(Self::Command)
                 .map_err(unreadable),
+            Some((&LOST, _)) => Ok(Self::Lost),
             Some(_) => Members::decode(&frame.payload)
                 .map(Self::Members)
                 .ok_or(BatchError::Malformed("an entry is of an unknown kind")),
@@ -133,6 +138,10 @@ pub fn batch_frame(header: FrameHeader, batch: &Batch, markers: &[Marker]) -> Fr
 
 pub fn command_frame(header: FrameHeader, command: &Command) -> Frame {
     Frame::new(header, tagged(COMMAND, command).into(), Bytes::new(), 0)
+}
+
+pub fn lost_frame(header: FrameHeader) -> Frame {
+ Frame::new(header, Bytes::from_static(&[LOST]), Bytes::new(), 0)
 }
 
 fn tagged(kind: u8, value: &(impl Serialize + ?Sized)) -> Vec<u8> {

@@ -159,10 +159,6 @@ impl Partition {
         self.log.failure().map_or(Ok(()), Err)
     }
 
-    pub fn name(&self) -> &PartitionName {
-        &self.name
-    }
-
     pub(super) fn config(&self) -> Arc<LogConfig> {
         self.config.borrow().clone()
     }

@@ -13,6 +13,7 @@ mod fetch;
 #[cfg(any(test, feature = "internals"))]
 pub mod fuzz;
 mod handle;
+mod inspect;
 mod intake;
 mod key_index;
 mod lookup;
@@ -26,7 +27,8 @@ mod walk;
 mod write;
 
 pub use fetch::{FetchQuery, Fetched};
-pub use handle::{Partition, PartitionSpec, PartitionStatus};
+pub use handle::{Partition, PartitionSpec, PartitionStatus, directory_name, parse_directory_name};
+pub use inspect::Inspection;
 pub use intake::{Intake, Prepared, prepare};
 pub use lookup::TimeQuery;
 pub use producers::ProducerSummary;

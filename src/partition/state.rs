@@ -110,6 +110,7 @@ impl State {
             Entry::Batch(batch, markers) => self.apply_batch(frame, batch, markers)?,
             Entry::Command(command) => self.apply_command(frame, command),
             Entry::Members(members) => self.members = Some(members.clone()),
+            Entry::Lost => self.lifetimes.end_lost(frame.offsets()),
             Entry::Empty => {}
         }
         self.applied = Position::after(frame);

@@ -72,6 +72,12 @@ impl Transactions {
             .map(|a| (a.producer_id, a.first_offset))
     }
 
+    /// The producer of each, and its offsets up to that of its abort record.
+    pub fn all_aborted(&self) -> Vec<(i64, Range<Offset>)> {
+        let all = self.aborted.iter();
+        all.map(|a| (a.producer_id, a.first_offset..a.last_offset)).collect()
+    }
+
     pub fn is_aborted(&self, producer_id: i64, offset: Offset) -> bool {
         let mut around = self.aborted_in(offset..offset + 1);
         around.any(|(id, _)| id == producer_id)

@@ -10,7 +10,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use futures_lite::{AsyncWrite, FutureExt as _};
+use futures_lite::FutureExt as _;
 
 use super::Peers;
 use super::stream::{Stream, refusal};

@@ -21,7 +21,7 @@ pub use budget::{Budget, Reservation};
 pub use file_system::FileSystem;
 #[cfg(test)]
 pub use launch::on_shards;
-pub use launch::{LaunchError, allowed_cores, run_shards};
+pub use launch::{allowed_cores, run_shards};
 pub use mesh::Call;
 pub use metrics::{Counter, Histogram, Report};
 pub use net::{Acceptor, Socket, bind};

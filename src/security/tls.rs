@@ -46,7 +46,7 @@ impl TlsIdentity {
                 added.with_context(|| format!("cannot use a certificate in {path:?}"))?;
             }
         }
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = crate::client::tls_provider();
         rustls::sign::CertifiedKey::from_der(chain.clone(), key.clone_key(), &provider)
             .with_context(|| {
                 format!(

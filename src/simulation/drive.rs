@@ -48,7 +48,6 @@ pub struct Drive {
     crashes: Cell<u64>,
     calls: Cell<u64>,
     open_files: Cell<usize>,
-    created: RefCell<Vec<PathBuf>>,
     /// The chance that a call fails with EIO or ENOSPC.
     pub error_rate: Cell<f64>,
     pub capacity_bytes: Cell<u64>,
@@ -69,7 +68,6 @@ impl Drive {
             crashes: Cell::new(0),
             calls: Cell::new(0),
             open_files: Cell::new(0),
-            created: RefCell::default(),
             error_rate: Cell::new(0.0),
             capacity_bytes: Cell::new(1 << 40),
             latency: Cell::new(Duration::from_millis(1)),
@@ -108,11 +106,6 @@ impl Drive {
         self.open_files.get()
     }
 
-    /// The files that were made since this was last asked.
-    pub fn take_created(&self) -> Vec<PathBuf> {
-        self.created.take()
-    }
-
     pub fn used_bytes(&self) -> u64 {
         self.root.borrow().used_bytes()
     }
@@ -140,7 +133,6 @@ impl Drive {
     }
 
     fn create(&self, path: &Path) -> io::Result<FileNode> {
-        self.created.borrow_mut().push(path.to_owned());
         if let Ok(file) = self.file(path) {
             file.borrow_mut().edit(Edit::Truncate(0), false);
             return Ok(file);

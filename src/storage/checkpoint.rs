@@ -111,11 +111,6 @@ impl Log {
         }
     }
 
-    /// Whether files wait for a checkpoint to remove them.
-    pub fn has_retired(&self) -> bool {
-        !self.state.borrow().retired.is_empty()
-    }
-
     /// Makes the draft and `state` durable as one, and removes the files that they do not need.
     /// One runs at a time, in the order of their drafts.
     pub async fn checkpoint(&self, draft: Draft, state: &[u8]) -> Result<(), StorageError> {

@@ -95,10 +95,6 @@ impl Aligned {
         self.filled = end;
     }
 
-    pub fn filled(&self) -> usize {
-        self.filled
-    }
-
     /// All its blocks, to be written. New memory may hold records that have since been erased,
     /// so what was not filled is zeroed.
     pub fn padded(mut self) -> Self {

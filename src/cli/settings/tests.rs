@@ -174,7 +174,7 @@ fn settings_that_contradict_each_other_or_the_machine_are_refused() {
         ("--listen ssl://[::1]:1", "needs --tls-cert and --tls-key"),
         ("--tls-cert c --tls-key k", "TLS is set up but unused"),
         ("--tls-client-auth required", "needs --tls-ca"),
-        ("--advertise 0.0.0.0:1", "that clients can reach"),
+        ("--advertise 0.0.0.0:1", "that others can reach"),
         ("--advertise edge=a:1", "the listeners are: plaintext"),
         (
             "--listen [::1]:1,[::1]:2 --advertise a:1",

@@ -221,7 +221,7 @@ fn refuse_repeats<'a>(names: impl Iterator<Item = &'a String>) -> Result<()> {
     Ok(())
 }
 
-fn confirm(question: &str, yes: bool) -> Result<()> {
+pub(super) fn confirm(question: &str, yes: bool) -> Result<()> {
     if yes {
         return Ok(());
     }

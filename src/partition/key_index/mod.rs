@@ -80,6 +80,19 @@ impl KeyIndex {
         self.damage.borrow().clone()
     }
 
+    /// Reads every page.
+    pub async fn verify(&self) -> Result<(), StorageError> {
+        self.damage().map_or(Ok(()), Err)?;
+        let runs = self.runs.borrow().clone();
+        for run in runs {
+            let pages = run.info.pages();
+            for first in (0..pages).step_by(run::PAGES_AT_ONCE as usize) {
+                run.read_pages(&self.log, first..pages.min(first + run::PAGES_AT_ONCE), drop).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// What the runs hold for those of the digests that they know.
     pub async fn look_up(
         &self,

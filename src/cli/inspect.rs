@@ -1,0 +1,271 @@
+//! `whittle inspect`: verifies, prints and repairs the data directory of a broker that is stopped.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::topic::confirm;
+use super::units::format_size;
+use crate::broker::partitions_in;
+use crate::cluster::{Change, Identity, METADATA_LOG, TopicRecord, read_changes};
+use crate::model::{METADATA_TOPIC, Offset, PartitionKey, PartitionName, TopicId};
+use crate::partition::{Inspection, Resources, directory_name, parse_directory_name};
+use crate::runtime::{self, Shard};
+use crate::storage::{DirectDisk, Disk, ReadOnly};
+
+/// Where a repair keeps the files that it replaces.
+const ORIGINALS: &str = "originals";
+
+#[derive(clap::Args)]
+pub struct Inspect {
+    /// Only this topic
+    topic: Option<String>,
+    /// Only this partition of it
+    #[arg(long, short, value_name = "INDEX", requires = "topic")]
+    partition: Option<i32>,
+    /// The broker's file of settings, for its data-dir
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The broker's data directory
+    #[arg(long, value_name = "DIR", default_value = "whittle-data")]
+    data_dir: PathBuf,
+    /// Print each entry of the log, with its markers
+    #[arg(long, requires = "topic")]
+    frames: bool,
+    /// Print each record too, and whether it is live
+    #[arg(long, requires = "topic")]
+    records: bool,
+    /// Say whether the record at this offset is live, and if not, why
+    #[arg(long, value_name = "OFFSET", requires = "topic", value_parser = clap::value_parser!(i64).range(0..))]
+    why: Option<i64>,
+    /// Say what is lost of each damaged partition, ask, and make it sound. The old files are kept
+    #[arg(long, conflicts_with_all = ["frames", "records", "why"])]
+    repair: bool,
+    /// Repair without asking
+    #[arg(long, short, requires = "repair")]
+    yes: bool,
+}
+
+impl Inspect {
+    pub fn run(self) -> Result<()> {
+        let dir = &self.data_dir;
+        let identity = fs::read(dir.join(Identity::FILE_NAME))
+            .with_context(|| format!("{dir:?} is no data directory; give --data-dir"))?;
+        let identity = Identity::parse(&String::from_utf8_lossy(&identity))
+            .map_err(|cause| anyhow!("the identity file of {dir:?} {cause}"))?;
+        let lock = File::open(dir)?;
+        ensure!(lock.try_lock().is_ok(), "{dir:?} is in use; stop its broker first");
+        runtime::raise_open_file_limit()?;
+        runtime::run_shards(&runtime::allowed_cores(), 1, async move |shard| {
+            let mut session = Session {
+                asked: self,
+                is_member: identity.member.is_some(),
+                shard,
+                topics: None,
+                nodes: 0,
+            };
+            session.run().await
+        })?
+    }
+}
+
+struct Session {
+    asked: Inspect,
+    is_member: bool,
+    shard: Rc<Shard>,
+    /// `None` if the metadata log cannot be read.
+    topics: Option<BTreeMap<TopicId, TopicRecord>>,
+    nodes: usize,
+}
+
+impl Session {
+    async fn run(&mut self) -> Result<()> {
+        self.read_metadata().await?;
+        let (keys, mut damaged) = (self.chosen()?, 0);
+        for &key in &keys {
+            let inspection = self.inspect(key).await?;
+            self.report(key, &inspection).await?;
+            let is_damaged = !inspection.survey.damage.is_empty();
+            if is_damaged && self.asked.repair {
+                self.repair(key, &inspection).await?;
+            }
+            damaged += usize::from(is_damaged && !self.asked.repair);
+            inspection.close().await;
+        }
+        let count = keys.len();
+        ensure!(
+            damaged == 0,
+            "{damaged} of {count} partition(s) are damaged; --repair says what it would drop, and asks"
+        );
+        Ok(writeln!(io::stdout(), "{count} partition(s) are sound")?)
+    }
+
+    fn resources(&self, disk: Rc<dyn Disk>) -> Resources {
+        Resources {
+            scheduler: self.shard.scheduler().clone(),
+            disk,
+            root: partitions_in(&self.asked.data_dir),
+            cache_bytes: 64 << 20,
+            // A spill would be a write.
+            key_bytes: 1 << 40,
+            min_free_bytes: 0,
+            max_producers: usize::MAX,
+        }
+    }
+
+    async fn inspect(&self, key: PartitionKey) -> Result<Inspection> {
+        let resources = self.resources(Rc::new(ReadOnly(DirectDisk)));
+        Ok(Inspection::take(resources, key, self.name(key)).await?)
+    }
+
+    async fn read_metadata(&mut self) -> Result<()> {
+        let inspection = self.inspect(METADATA_LOG).await?;
+        (self.topics, self.nodes) = (None, 0);
+        if let Some(log) = &inspection.partition
+            && let Ok((_, changes)) = read_changes(log, Offset(0)).await
+        {
+            let topics = self.topics.insert(BTreeMap::new());
+            for change in changes {
+                match change {
+                    Change::Topic(topic) => _ = topics.insert(topic.id, topic),
+                    Change::Node(_, Some(_)) => self.nodes += 1,
+                    _ => {}
+                }
+            }
+        }
+        inspection.close().await;
+        Ok(())
+    }
+
+    fn topic(&self, key: PartitionKey) -> Option<&TopicRecord> {
+        self.topics.as_ref()?.get(&key.topic)
+    }
+
+    /// A topic that the metadata lacks goes by its id.
+    fn name(&self, key: PartitionKey) -> PartitionName {
+        let topic = match self.topic(key) {
+            Some(topic) => topic.name.escape_debug().to_string(),
+            None if key == METADATA_LOG => METADATA_TOPIC.into(),
+            None => key.topic.to_string(),
+        };
+        let (topic, index) = (topic.into(), key.index);
+        PartitionName { topic, index }
+    }
+
+    fn stored(&self) -> Result<Vec<PartitionKey>> {
+        let root = partitions_in(&self.asked.data_dir);
+        let mut keys = Vec::new();
+        for entry in fs::read_dir(&root).with_context(|| format!("cannot list {root:?}"))? {
+            keys.extend(entry?.file_name().to_str().and_then(parse_directory_name));
+        }
+        keys.sort_by_cached_key(|key| (*key != METADATA_LOG, self.name(*key)));
+        Ok(keys)
+    }
+
+    fn chosen(&self) -> Result<Vec<PartitionKey>> {
+        let (mut keys, asked) = (self.stored()?, &self.asked);
+        if let Some(topic) = &asked.topic {
+            keys.retain(|key| *self.name(*key).topic == **topic && asked.partition.is_none_or(|it| it == key.index));
+            ensure!(!keys.is_empty(), "this directory has no files of that topic or partition");
+        }
+        Ok(keys)
+    }
+
+    async fn report(&self, key: PartitionKey, inspection: &Inspection) -> Result<()> {
+        let (mut out, survey) = (BufWriter::new(io::stdout()), &inspection.survey);
+        let verdict = if survey.damage.is_empty() { "sound" } else { "DAMAGED" };
+        write!(out, "{}: {verdict}", self.name(key))?;
+        if let Some(status) = inspection.partition.as_ref().map(|it| it.status()) {
+            let (start, end) = (status.marks.log_start, status.marks.log_end);
+            let (live, ended, size) = (status.live_records, status.ended_records, format_size(status.size_bytes));
+            write!(out, ", start {start}, end {end}, {live} live, {ended} ended, {size}")?;
+        }
+        writeln!(out)?;
+        for damage in &survey.damage {
+            writeln!(out, "  {damage}")?;
+        }
+        if survey.has_torn_tail {
+            writeln!(out, "  its last write is torn; the broker cuts that off")?;
+        }
+        if let Some(damage) = inspection.key_index_damage().await {
+            writeln!(out, "  {damage}; the broker makes the key index again")?;
+        }
+        if self.asked.frames || self.asked.records {
+            inspection.print(&mut out, self.asked.records).await?;
+        }
+        if let Some(offset) = self.asked.why {
+            writeln!(out, "{}", inspection.explain(Offset(offset)).await?)?;
+        }
+        Ok(out.flush()?)
+    }
+
+    fn has_other_replicas(&self, key: PartitionKey) -> Result<bool> {
+        let placement = self.topic(key).and_then(|it| it.partitions.get(key.index as usize));
+        match placement {
+            _ if !self.is_member => Ok(false),
+            _ if key == METADATA_LOG => Ok(self.nodes != 1),
+            Some(placement) => Ok(placement.holders().len() > 1),
+            None => bail!("the metadata does not say where it lives; run the node once, then repair it"),
+        }
+    }
+
+    async fn repair(&mut self, key: PartitionKey, inspection: &Inspection) -> Result<()> {
+        let (name, is_replicated) = (self.name(key), self.has_other_replicas(key)?);
+        let mut losses = match is_replicated {
+            true => vec!["this replica is dropped, and the node copies it from the others".into()],
+            false => inspection.losses(),
+        };
+        if key == METADATA_LOG && !is_replicated {
+            losses.push("topics, users and ACLs may be lost, or go back to an earlier state".into());
+        }
+        if losses.is_empty() {
+            losses.push("no record is lost".into());
+        }
+        let list = String::from_iter(losses.iter().map(|loss| format!("  {loss}\n")));
+        write!(io::stdout(), "If {name} is repaired:\n{list}")?;
+        confirm("Repair it?", self.asked.yes)?;
+        let kept = self.keep_originals(key, is_replicated)?;
+        if !is_replicated {
+            let repaired = inspection.repair(self.resources(Rc::new(DirectDisk))).await;
+            repaired.with_context(|| format!("cannot repair {name}; its old files are in {kept:?}"))?;
+        }
+        writeln!(io::stdout(), "Repaired {name}. Its old files are in {kept:?}.")?;
+        if key == METADATA_LOG && !is_replicated {
+            self.read_metadata().await?;
+            // The broker would take them for what a deletion left behind.
+            for key in self.stored()? {
+                if key != METADATA_LOG && self.topics.is_some() && self.topic(key).is_none() {
+                    let kept = self.keep_originals(key, true)?;
+                    writeln!(io::stdout(), "No topic has the files that are now in {kept:?}.")?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves the partition's directory, or links its files, to a new place. Links take no space.
+    fn keep_originals(&self, key: PartitionKey, is_moved: bool) -> Result<PathBuf> {
+        let (data_dir, name) = (&self.asked.data_dir, directory_name(key));
+        let (root, originals) = (partitions_in(data_dir), data_dir.join(ORIGINALS));
+        let kept = originals.join(format!("{name}.{}", self.shard.scheduler().now_ms()));
+        let keep = || {
+            fs::create_dir_all(&kept)?;
+            if is_moved {
+                fs::rename(root.join(&name), &kept)?;
+            } else {
+                for entry in fs::read_dir(root.join(&name))? {
+                    let entry = entry?;
+                    fs::hard_link(entry.path(), kept.join(entry.file_name()))?;
+                }
+            }
+            let sync = |dir: &Path| File::open(dir)?.sync_all();
+            [&kept, &originals, &root, data_dir].into_iter().try_for_each(|dir| sync(dir))
+        };
+        keep().with_context(|| format!("cannot keep the old files in {kept:?}"))?;
+        Ok(kept)
+    }
+}
