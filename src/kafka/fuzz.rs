@@ -43,6 +43,8 @@ fn read(input: &[u8]) -> Option<()> {
         DeleteGroupsRequest IncrementalAlterConfigsRequest OffsetDeleteRequest
         DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest DescribeClusterRequest
         DescribeProducersRequest DescribeTransactionsRequest ListTransactionsRequest
+        ElectLeadersRequest AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest
+        UnregisterBrokerRequest
     }
 }
 

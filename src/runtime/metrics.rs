@@ -39,10 +39,6 @@ impl Histogram {
         self.sum.set(self.sum.get().saturating_add(duration));
     }
 
-    pub fn count(&self) -> u64 {
-        self.buckets.iter().map(Cell::get).sum()
-    }
-
     fn add(&self, other: &Self) {
         for (mine, theirs) in self.buckets.iter().zip(&other.buckets) {
             mine.set(mine.get() + theirs.get());

@@ -56,10 +56,11 @@ impl Machine {
         let drive = Drive::new(executor);
         let disk = drive.mount();
         executor.block_on(async {
-            disk.create_dir(Path::new("/data"))
-                .await
-                .expect("a sound drive");
-            disk.sync_dir(Path::new("/")).await.expect("a sound drive");
+            let made = disk.create_dir(Path::new(ROOT)).await;
+            made.expect("a sound drive");
+            for parent in Path::new(ROOT).ancestors().skip(1) {
+                disk.sync_dir(parent).await.expect("a sound drive");
+            }
         });
         Self::boot(executor, drive, budgets)
     }
