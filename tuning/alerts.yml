@@ -15,7 +15,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} partitions hold damaged data."
-          description: "The log names the files. Check the disk, and keep the files."
+          description: "The log names the files. Check the disk, stop the broker, and run `whittle inspect`."
 
       - alert: WhittlePartitionsOffline
         expr: sum by (instance) (whittle_partitions_offline) > 0
@@ -24,6 +24,30 @@ groups:
         annotations:
           summary: "{{ $value }} partitions refuse every request after a storage error."
           description: "The log has the error. Mend the cause, then restart the broker."
+
+      - alert: WhittlePartitionsLeaderless
+        expr: whittle_partitions_leaderless > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} partitions have no leader that this node can reach."
+          description: "A majority of their replicas is down or cut off. Bring nodes back, with their disks."
+
+      - alert: WhittlePartitionsUnderReplicated
+        expr: whittle_partitions_under_replicated > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} partitions that this node leads have a replica out of sync."
+          description: "`whittle topic describe` shows which. Stop no other node until it is back."
+
+      - alert: WhittleNodesDown
+        expr: whittle_nodes_down > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "This node cannot reach {{ $value }} others."
+          description: "Its log names them. Start them, mend the network, or retire them."
 
       - alert: WhittleDiskFull
         expr: min by (instance) (whittle_disk_free_bytes - whittle_disk_reserve_bytes) <= 0

@@ -58,7 +58,10 @@ impl Inspect {
         let identity = Identity::parse(&String::from_utf8_lossy(&identity))
             .map_err(|cause| anyhow!("the identity file of {dir:?} {cause}"))?;
         let lock = File::open(dir)?;
-        ensure!(lock.try_lock().is_ok(), "{dir:?} is in use; stop its broker first");
+        ensure!(
+            lock.try_lock().is_ok(),
+            "{dir:?} is in use; stop its broker first"
+        );
         runtime::raise_open_file_limit()?;
         runtime::run_shards(&runtime::allowed_cores(), 1, async move |shard| {
             let mut session = Session {
@@ -169,20 +172,37 @@ impl Session {
     fn chosen(&self) -> Result<Vec<PartitionKey>> {
         let (mut keys, asked) = (self.stored()?, &self.asked);
         if let Some(topic) = &asked.topic {
-            keys.retain(|key| *self.name(*key).topic == **topic && asked.partition.is_none_or(|it| it == key.index));
-            ensure!(!keys.is_empty(), "this directory has no files of that topic or partition");
+            keys.retain(|key| {
+                *self.name(*key).topic == **topic
+                    && asked.partition.is_none_or(|it| it == key.index)
+            });
+            ensure!(
+                !keys.is_empty(),
+                "this directory has no files of that topic or partition"
+            );
         }
         Ok(keys)
     }
 
     async fn report(&self, key: PartitionKey, inspection: &Inspection) -> Result<()> {
         let (mut out, survey) = (BufWriter::new(io::stdout()), &inspection.survey);
-        let verdict = if survey.damage.is_empty() { "sound" } else { "DAMAGED" };
+        let verdict = if survey.damage.is_empty() {
+            "sound"
+        } else {
+            "DAMAGED"
+        };
         write!(out, "{}: {verdict}", self.name(key))?;
         if let Some(status) = inspection.partition.as_ref().map(|it| it.status()) {
             let (start, end) = (status.marks.log_start, status.marks.log_end);
-            let (live, ended, size) = (status.live_records, status.ended_records, format_size(status.size_bytes));
-            write!(out, ", start {start}, end {end}, {live} live, {ended} ended, {size}")?;
+            let (live, ended, size) = (
+                status.live_records,
+                status.ended_records,
+                format_size(status.size_bytes),
+            );
+            write!(
+                out,
+                ", start {start}, end {end}, {live} live, {ended} ended, {size}"
+            )?;
         }
         writeln!(out)?;
         for damage in &survey.damage {
@@ -204,12 +224,16 @@ impl Session {
     }
 
     fn has_other_replicas(&self, key: PartitionKey) -> Result<bool> {
-        let placement = self.topic(key).and_then(|it| it.partitions.get(key.index as usize));
+        let placement = self
+            .topic(key)
+            .and_then(|it| it.partitions.get(key.index as usize));
         match placement {
             _ if !self.is_member => Ok(false),
             _ if key == METADATA_LOG => Ok(self.nodes != 1),
             Some(placement) => Ok(placement.holders().len() > 1),
-            None => bail!("the metadata does not say where it lives; run the node once, then repair it"),
+            None => {
+                bail!("the metadata does not say where it lives; run the node once, then repair it")
+            }
         }
     }
 
@@ -220,7 +244,8 @@ impl Session {
             false => inspection.losses(),
         };
         if key == METADATA_LOG && !is_replicated {
-            losses.push("topics, users and ACLs may be lost, or go back to an earlier state".into());
+            losses
+                .push("topics, users and ACLs may be lost, or go back to an earlier state".into());
         }
         if losses.is_empty() {
             losses.push("no record is lost".into());
@@ -231,16 +256,23 @@ impl Session {
         let kept = self.keep_originals(key, is_replicated)?;
         if !is_replicated {
             let repaired = inspection.repair(self.resources(Rc::new(DirectDisk))).await;
-            repaired.with_context(|| format!("cannot repair {name}; its old files are in {kept:?}"))?;
+            repaired
+                .with_context(|| format!("cannot repair {name}; its old files are in {kept:?}"))?;
         }
-        writeln!(io::stdout(), "Repaired {name}. Its old files are in {kept:?}.")?;
+        writeln!(
+            io::stdout(),
+            "Repaired {name}. Its old files are in {kept:?}."
+        )?;
         if key == METADATA_LOG && !is_replicated {
             self.read_metadata().await?;
             // The broker would take them for what a deletion left behind.
             for key in self.stored()? {
                 if key != METADATA_LOG && self.topics.is_some() && self.topic(key).is_none() {
                     let kept = self.keep_originals(key, true)?;
-                    writeln!(io::stdout(), "No topic has the files that are now in {kept:?}.")?;
+                    writeln!(
+                        io::stdout(),
+                        "No topic has the files that are now in {kept:?}."
+                    )?;
                 }
             }
         }
@@ -263,7 +295,9 @@ impl Session {
                 }
             }
             let sync = |dir: &Path| File::open(dir)?.sync_all();
-            [&kept, &originals, &root, data_dir].into_iter().try_for_each(|dir| sync(dir))
+            [&kept, &originals, &root, data_dir]
+                .into_iter()
+                .try_for_each(|dir| sync(dir))
         };
         keep().with_context(|| format!("cannot keep the old files in {kept:?}"))?;
         Ok(kept)

@@ -152,8 +152,10 @@ pub fn tls_config(files: TlsFiles) -> Result<Arc<ClientConfig>> {
     });
     let failed = |cause: rustls::Error| ClientError::Failed(format!("cannot set up TLS: {cause}"));
     let builder = ClientConfig::builder_with_provider(tls_provider());
- let builder = builder.with_safe_default_protocol_versions().map_err(failed)?;
- let builder = builder.with_root_certificates(roots);
+    let builder = builder
+        .with_safe_default_protocol_versions()
+        .map_err(failed)?;
+    let builder = builder.with_root_certificates(roots);
     Ok(Arc::new(match files.identity {
         None => builder.with_no_client_auth(),
         Some((chain, key)) => {
@@ -164,7 +166,10 @@ pub fn tls_config(files: TlsFiles) -> Result<Arc<ClientConfig>> {
     }))
 }
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, which docs/security.md says")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, which docs/security.md says"
+)]
 pub fn tls_provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -186,8 +186,8 @@ impl Controller {
     /// `known`, with all that the log has gained since.
     async fn read(&self, log: &Partition, known: &Metadata) -> anyhow::Result<Arc<Metadata>> {
         let (version, changes) = read_changes(log, known.version).await?;
- let mut metadata = known.clone();
- metadata.version = version;
+        let mut metadata = known.clone();
+        metadata.version = version;
         for change in changes {
             metadata.apply(change, &self.cluster.config.topic_defaults)?;
         }
@@ -225,7 +225,10 @@ impl Controller {
 
 /// The log's version, and the last change to each key since version `from`. An earlier change may
 /// conflict with today's topic defaults.
-pub async fn read_changes(log: &Partition, mut from: Offset) -> anyhow::Result<(Offset, Vec<Change>)> {
+pub async fn read_changes(
+    log: &Partition,
+    mut from: Offset,
+) -> anyhow::Result<(Offset, Vec<Change>)> {
     let mut latest = BTreeMap::new();
     // A record may be compacted in favour of one beyond the end of a scan.
     while from < log.marks().high_watermark {

@@ -130,12 +130,17 @@ impl Cluster {
         }
         let nodes = self.nodes();
         let down = nodes.iter().filter(|node| !self.is_live(**node)).count();
+        let voters = self
+            .leader_of(METADATA_LOG)
+            .map(|(_, lead)| lead.members.voters.len());
+        let voters = voters.unwrap_or(usize::from(self.member.is_none()));
         let mut report = Report::default();
         #[rustfmt::skip]
         let gauges = [
             ("whittle_topics", "Topics, internal ones included.", metadata.topics().count()),
             ("whittle_nodes", "Nodes of the cluster, up or not.", nodes.len()),
             ("whittle_nodes_down", "Nodes that this one cannot reach.", down),
+            ("whittle_metadata_voters", "Nodes that vote on the metadata, or 0 while it has no leader.", voters),
             ("whittle_partitions_led", "Partitions that this node leads.", led),
             ("whittle_partitions_leaderless", "Partitions of the cluster for which this node knows no leader.", leaderless),
             ("whittle_partitions_under_replicated", "Partitions that this node leads, with a replica out of sync.", under_replicated),

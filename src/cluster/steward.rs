@@ -49,7 +49,7 @@ fn finish_moves(view: &View, metadata: &Metadata, topic: &Topic) -> Option<Chang
     let has_arrived = |index, placement: &Placement| {
         let moving = placement.moving.as_ref()?;
         let members = &view.leads.get(&topic.key(index))?.1.members;
-        let is_current = members.version >= moving.version.0 as u64 && members.learners.is_empty();
+        let is_current = members.version >= moving.version.0 as u64 && members.is_final;
         (is_current && set(&members.voters) == set(&placement.replicas)).then_some(index)
     };
     let placed = topic.indexes().zip(&topic.partitions);

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use super::Partition;
 use super::entry::{self, Command, Entry};
 use super::intake::markers_of;
+use super::key_index::NOT_YET_MADE;
 use super::transactions::Position;
 use crate::lifetime::{Digest, KeyTable, Keyed, Marker};
 use crate::model::{LogIndex, Offset};
@@ -110,7 +111,7 @@ impl Partition {
             let settled = {
                 let mut state = self.state.borrow_mut();
                 if !state.must_read_to_settle() {
-                    state.settled = stable;
+                    state.settle_through(stable);
                 }
                 state.settled.index
             };
@@ -142,7 +143,9 @@ impl Partition {
             }
             Entry::Command(_) | Entry::Members(_) | Entry::Empty | Entry::Lost => {}
         }
-        self.state.borrow_mut().settled = Position::after(frame);
+        self.state
+            .borrow_mut()
+            .settle_through(Position::after(frame));
         if self.state.borrow().lifetimes.is_indexed() {
             self.keep_keys_within_budget().await?;
             pacer.pace().await;
@@ -212,7 +215,13 @@ impl Partition {
 
     /// The index holds nothing that the log does not, so damage to it costs only a scan.
     pub(super) async fn repair_key_index(&self, error: StorageError) -> Result<(), StorageError> {
-        tracing::warn!(partition = %self.name, "{error}; rebuilding the key index");
+        match error {
+            StorageError::Damaged {
+                cause: NOT_YET_MADE,
+                ..
+            } => {}
+            _ => tracing::warn!(partition = %self.name, "{error}; rebuilding the key index"),
+        }
         self.rebuild_key_index().await
     }
 

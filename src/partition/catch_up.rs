@@ -251,6 +251,10 @@ impl Partition {
         // With that entry we have all before it too, and what follows may count towards a majority.
         let has_tip = self.log.accepted().index >= tip.index
             && self.log.term_at(tip.index) == terms.last().map(|start| start.term);
+        if let Some((group, last)) = self.group.as_ref().zip(terms.last()).filter(|_| has_tip) {
+            // The leader cannot probe behind its sweep, so only this tells it how far we are.
+            group.learn_commit(tip.index, last.term);
+        }
         if has_tip || !self.log.has_boundary_after(kept) {
             return Ok(());
         }

@@ -141,7 +141,7 @@ pub fn command_frame(header: FrameHeader, command: &Command) -> Frame {
 }
 
 pub fn lost_frame(header: FrameHeader) -> Frame {
- Frame::new(header, Bytes::from_static(&[LOST]), Bytes::new(), 0)
+    Frame::new(header, Bytes::from_static(&[LOST]), Bytes::new(), 0)
 }
 
 fn tagged(kind: u8, value: &(impl Serialize + ?Sized)) -> Vec<u8> {

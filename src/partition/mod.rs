@@ -19,6 +19,7 @@ mod key_index;
 mod lookup;
 mod metrics;
 mod producers;
+mod removal;
 mod set;
 mod shared;
 mod state;

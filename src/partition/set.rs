@@ -2,32 +2,31 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 
 use super::cleaner::{Cleaner, TICK_MS};
-use super::handle::{directory_name, parse_directory_name, refusal};
+use super::handle::refusal;
+use super::removal::Leavings;
 use super::shared::{Resources, Shared};
 use super::{Partition, PartitionSpec};
 use crate::model::{ApiError, ErrorCode, NodeId, PartitionKey};
 use crate::replication::{Assignment, Envelope, Replication};
 use crate::runtime::{Pacer, Turn};
-use crate::storage::{Context, StorageError};
+use crate::storage::StorageError;
 
 /// How long a partition stays down after an I/O error, before it is recovered again.
 const REOPEN_MS: i64 = 1_000;
 const MAX_QUEUED_BYTES: u64 = 16 << 20;
 const CLOSES_AT_ONCE: usize = 32;
-/// Ends the name of a directory that is being deleted.
-const CONDEMNED: &str = ".deleted";
 
 /// Lives on one shard.
 pub struct Partitions {
     pub(super) shared: Rc<Shared>,
     pub(super) slots: RefCell<BTreeMap<PartitionKey, Rc<Slot>>>,
+    pub(super) leavings: Leavings,
     cleaner: Rc<Cleaner>,
     is_closed: Cell<bool>,
     was_disk_full: Cell<bool>,
@@ -69,6 +68,7 @@ impl Partitions {
         let partitions = Rc::new(Self {
             shared: Shared::new(resources),
             slots: RefCell::default(),
+            leavings: Leavings::default(),
             cleaner: Rc::default(),
             is_closed: Cell::new(false),
             was_disk_full: Cell::new(false),
@@ -142,6 +142,7 @@ impl Partitions {
 
     /// The caller has the slot's turn.
     async fn recover(&self, slot: &Rc<Slot>) {
+        drop(self.leavings.retrying.take().await);
         let key = slot.spec.borrow().key;
         let known = self.slots.borrow().get(&key).cloned();
         if self.is_closed.get() || !known.is_some_and(|known| Rc::ptr_eq(&known, slot)) {
@@ -188,47 +189,7 @@ impl Partitions {
             let _turn = slot.changing.take().await;
             slot.close(StorageError::Closed).await;
         }
-        self.note_removal(self.remove_directory(key).await);
-    }
-
-    /// Deletes the directories that a crash left behind when their topics were deleted.
-    pub async fn remove_strays(&self, is_known: impl Fn(PartitionKey) -> bool) {
-        let store = &self.shared.store;
-        let names = store.list(&store.root).await;
-        let names = names
-            .inspect_err(|error| tracing::warn!("{error}"))
-            .unwrap_or_default();
-        for name in &names {
-            let condemned = name.strip_suffix(CONDEMNED).and_then(parse_directory_name);
-            let removed = match parse_directory_name(name) {
-                Some(key) if !is_known(key) => self.remove_directory(key).await,
-                None if condemned.is_some() => store.remove(&store.root.join(name)).await,
-                _ => continue,
-            };
-            self.note_removal(removed);
-        }
-    }
-
-    /// A replica can be moved back here, and must not find half of its old files then.
-    async fn remove_directory(&self, key: PartitionKey) -> Result<(), StorageError> {
-        let (store, name) = (&self.shared.store, directory_name(key));
-        let (dir, condemned) = (store.root.join(&name), store.root.join(name + CONDEMNED));
-        store.remove(&condemned).await?;
-        match store.disk.rename(&dir, &condemned).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-            // On a disk with no block left, freeing some comes first.
-            Err(_) if store.free_bytes() == 0 => return store.remove(&dir).await,
-            renamed => renamed.on("rename", &dir)?,
-        }
-        store.sync_dir(&store.root).await?;
-        store.remove(&condemned).await
-    }
-
-    fn note_removal(&self, removed: Result<(), StorageError>) {
-        if let Err(error) = removed {
-            tracing::warn!("{error}; the next start will try again");
-        }
-        self.shared.store.measure_free_space();
+        self.delete_files(key).await;
     }
 
     /// Saves and closes every partition, so that the next start has nothing to replay.
@@ -268,6 +229,7 @@ impl Partitions {
     async fn tick(self: &Rc<Self>) {
         let (shared, now_ms) = (&self.shared, self.shared.now_ms());
         self.watch_free_space();
+        self.retry_deletions();
         let mut open = Vec::with_capacity(self.slots.borrow().len());
         for slot in self.slots.borrow().values() {
             match slot.failure() {

@@ -261,9 +261,16 @@ impl State {
         if !may_drop {
             self.high_watermark = self.high_watermark.max(self.unheld_watermark);
         }
+        self.settle_through(self.settled);
+    }
+
+    /// An aborted transaction is forgotten as its abort record is purged. A consumer that was told
+    /// of it, and then met no such record, would drop the producer's later batches too.
+    pub fn settle_through(&mut self, position: Position) {
+        self.settled = position;
         let log_start = self.lifetimes.liveness().log_start();
         self.transactions
-            .forget_below(log_start.min(self.settled.offset));
+            .forget_below(log_start.min(position.offset));
     }
 }
 

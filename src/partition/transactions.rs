@@ -75,7 +75,8 @@ impl Transactions {
     /// The producer of each, and its offsets up to that of its abort record.
     pub fn all_aborted(&self) -> Vec<(i64, Range<Offset>)> {
         let all = self.aborted.iter();
-        all.map(|a| (a.producer_id, a.first_offset..a.last_offset)).collect()
+        all.map(|a| (a.producer_id, a.first_offset..a.last_offset))
+            .collect()
     }
 
     pub fn is_aborted(&self, producer_id: i64, offset: Offset) -> bool {

@@ -19,7 +19,7 @@ use super::vote::{Found, Vote};
 use super::wire::{Kind, RaftNote};
 use super::{Assignment, CatchUp, Envelope, Members, Note, Replication};
 use super::{node_of, raft_id, raft_term};
-use crate::model::{LogIndex, NodeId, PartitionKey};
+use crate::model::{LeaderEpoch, LogIndex, NodeId, PartitionKey};
 use crate::runtime::Turn;
 use crate::storage::{Frame, Frames, Log, Seek, StorageError};
 
@@ -195,6 +195,14 @@ impl Group {
         LogIndex(self.core.borrow().certain_index())
     }
 
+    /// Takes another replica's word that this entry is committed.
+    pub fn learn_commit(self: &Rc<Self>, index: LogIndex, term: LeaderEpoch) {
+        self.step(|core| {
+            core.raft.raft_log.maybe_commit(index.0, raft_term(term));
+            self.note_progress(core);
+        });
+    }
+
     /// Sends a note of the catch-up protocol to the partition's replica on another node.
     pub fn send_catch_up(&self, to: NodeId, note: CatchUp, frames: Vec<Frame>) {
         self.send_to(&self.core.borrow(), to, Note::CatchUp(note), frames);
@@ -333,6 +341,12 @@ impl Group {
                     .fail(StorageError::damaged(self.log.dir(), 0, cause));
             }
             (core.members, core.members_index) = (members, index);
+        }
+        // It was elected while its own removal was in its log, and has now committed that.
+        if core.lead.is_some() && !core.members.voters.contains(&self.host.node) {
+            core.raft.bcast_heartbeat();
+            core.raft.become_follower(core.raft.term, 0);
+            self.end_lead(core);
         }
     }
 

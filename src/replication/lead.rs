@@ -363,14 +363,7 @@ impl Group {
         let Some(lead) = &core.lead else { return };
         let is_settled =
             core.proposed_members.is_empty() && core.certain_index() >= lead.opening.header.index.0;
-        let is_done = core.members.version == core.assignment.version
-            && core.members.learners.is_empty()
-            && core.members.voters.len() == core.assignment.replicas.len()
-            && core
-                .assignment
-                .replicas
-                .iter()
-                .all(|node| core.members.voters.contains(node));
+        let is_done = core.members.is_final && core.members.version == core.assignment.version;
         if is_done || !is_settled || lead.handover.is_some() {
             return;
         }

@@ -33,6 +33,9 @@ pub struct Members {
     pub learners: Vec<NodeId>,
     /// Of the [`Assignment`] that this is a step towards.
     pub version: u64,
+    /// These are the members asked for, and were so before this entry. Only then may the others'
+    /// replicas go: after a restart, a change is known to be committed only by the one after it.
+    pub is_final: bool,
 }
 
 impl Members {
@@ -103,6 +106,7 @@ impl Members {
             voters: self.voters.clone(),
             learners: missing.copied().collect(),
             version: goal.version,
+            is_final: false,
         };
         let is_ready = |node: &NodeId| self.learners.contains(node) && is_in_sync(*node);
         if let Some(ready) = next.learners.iter().position(is_ready) {
@@ -116,6 +120,9 @@ impl Members {
         {
             next.voters.remove(extra);
         }
+        let is_unchanged = (&next.voters, &next.learners) == (&self.voters, &self.learners);
+        next.is_final =
+            is_unchanged && next.learners.is_empty() && next.voters.iter().all(is_wanted);
         (next != *self).then_some(next)
     }
 }
@@ -141,6 +148,7 @@ mod tests {
             voters: nodes(voters),
             learners: nodes(learners),
             version,
+            is_final: false,
         };
         let step =
             |from: &Members, lagging| from.step_towards(&goal, NodeId(1), |n| n.0 != lagging);
@@ -150,7 +158,11 @@ mod tests {
         let grown = step(&learning, 0).unwrap();
         assert_eq!(grown, members(&[1, 2, 3, 4], &[], 9));
         assert_eq!(step(&grown, 2), None);
-        assert_eq!(step(&grown, 3), Some(members(&[1, 2, 4], &[], 9)));
+        let moved = step(&grown, 3).unwrap();
+        assert_eq!(moved, members(&[1, 2, 4], &[], 9));
+        let last = step(&moved, 0).unwrap();
+        assert!(last.is_final && last.voters == moved.voters);
+        assert_eq!(step(&last, 0), None);
         assert_eq!(
             step(&members(&[1], &[], 10), 0),
             None,

@@ -145,7 +145,8 @@ impl Cluster {
         let mut metadata = self.metadata.borrow_mut();
         let placed = metadata.get_mut(&key).expect("a partition");
         let voters: BTreeSet<_> = report.members.voters.iter().copied().collect();
-        if report.members.version != placed.assignment.version
+        if !report.members.is_final
+            || report.members.version != placed.assignment.version
             || voters != placed.assignment.replicas.iter().copied().collect()
         {
             return false;

@@ -242,14 +242,17 @@ impl Script {
         let sender = (producer, client.sequence, is_transactional);
         let (roll, model) = (self.rng.u8(..100), &ledger.model);
         // As in Kafka, a topic that has become compacted refuses a keyless batch before it knows it.
-        let is_valid = |it: &&Rc<Payload>| !settings.compact || it.records.iter().all(|it| it.key.is_some());
-        let retried = client.recent.get(usize::from(roll) % client.recent.len().max(1)).filter(is_valid);
+        let is_valid =
+            |it: &&Rc<Payload>| !settings.compact || it.records.iter().all(|it| it.key.is_some());
+        let retried = client
+            .recent
+            .get(usize::from(roll) % client.recent.len().max(1))
+            .filter(is_valid);
         let mut payload = |sender| self.payload(model, settings, sender);
         if let Some(retried) = retried.filter(|_| roll < 8) {
- return Op::Retry(retried.clone());
-}
+            return Op::Retry(retried.clone());
+        }
         match roll {
-            
             8 if settings.delete => {
                 let before = self.offset_near_start(model, applied);
                 Op::DeleteRecords(before)

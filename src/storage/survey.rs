@@ -162,7 +162,8 @@ impl Survey {
             };
             for frame in frames.headers() {
                 // Only a sweep leaves gaps, and nothing is swept that a checkpoint does not list.
-                let is_unswept = listed.is_none() && (self.saved.is_some() || self.last_generation == 0);
+                let is_unswept =
+                    listed.is_none() && (self.saved.is_some() || self.last_generation == 0);
                 let is_gap = is_unswept && frame.index > self.tip.index.next();
                 if let Some(at) = bad_from.take().or(is_gap.then_some(from)) {
                     let cause = "frames that were durable are unreadable or missing";
@@ -187,7 +188,12 @@ impl Survey {
         part: &Part,
         rest: Range<u64>,
     ) -> Result<bool, StorageError> {
-        let mut scanner = Scanner::new(file.clone(), &part.path, part.salt, rest.start - 1..rest.end);
+        let mut scanner = Scanner::new(
+            file.clone(),
+            &part.path,
+            part.salt,
+            rest.start - 1..rest.end,
+        );
         let mut has_frames = false;
         while let Some(later) = scanner.skip_to_next_header().await? {
             has_frames = true;

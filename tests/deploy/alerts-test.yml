@@ -9,6 +9,12 @@ tests:
       - {series: 'whittle_partitions_damaged{instance="well",shard="0"}', values: 0x130}
       - {series: 'whittle_partitions_offline{instance="sick",shard="0"}', values: 1x130}
       - {series: 'whittle_partitions_offline{instance="well",shard="0"}', values: 0x130}
+      - {series: 'whittle_partitions_leaderless{instance="sick"}', values: 1x130}
+      - {series: 'whittle_partitions_leaderless{instance="well"}', values: 0x130}
+      - {series: 'whittle_partitions_under_replicated{instance="sick"}', values: 1x130}
+      - {series: 'whittle_partitions_under_replicated{instance="well"}', values: 0x130}
+      - {series: 'whittle_nodes_down{instance="sick"}', values: 1x130}
+      - {series: 'whittle_nodes_down{instance="well"}', values: 0x130}
       - {series: 'whittle_disk_free_bytes{instance="sick",shard="0"}', values: 1300-10x130}
       - {series: 'whittle_disk_free_bytes{instance="well",shard="0"}', values: 9000x130}
       - {series: 'whittle_disk_reserve_bytes{instance="sick",shard="0"}', values: 200x130}
@@ -75,3 +81,6 @@ tests:
           - {labels: '{alertname="WhittleConsumerLagGrowing"}', value: 1}
           - {labels: '{alertname="WhittleLoginsRefused"}', value: 1}
           - {labels: '{alertname="WhittleCertificateExpiring"}', value: 1}
+          - {labels: '{alertname="WhittlePartitionsLeaderless"}', value: 1}
+          - {labels: '{alertname="WhittlePartitionsUnderReplicated"}', value: 1}
+          - {labels: '{alertname="WhittleNodesDown"}', value: 1}

@@ -2,6 +2,8 @@
 
 mod harness;
 
+mod cluster;
+mod damage;
 mod fetch;
 mod groups;
 mod lifetime;

@@ -53,6 +53,9 @@ fn every_metric() -> String {
     let pem = pem.to_str().unwrap();
     let flags = ["--listen", &listeners, "--tls-cert", pem, "--tls-key", pem];
     broker.flags = flags.map(String::from).into();
+    broker
+        .flags
+        .push(format!("--peers=1@127.0.0.1:{}", free_port()));
     broker.restart();
 
     broker.topic("t", 1, &[]);

@@ -266,6 +266,8 @@ fn decodes(wire: &mut Wire, key: ApiKey, version: i16) -> bool {
         SaslHandshakeRequest SaslAuthenticateRequest
         CreateAclsRequest DescribeAclsRequest DeleteAclsRequest
         AlterUserScramCredentialsRequest DescribeUserScramCredentialsRequest
+        ElectLeadersRequest AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest
+        UnregisterBrokerRequest
     }
     true
 }

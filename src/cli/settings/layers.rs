@@ -93,7 +93,8 @@ pub fn layered(
     let Some((name, given)) = matches.as_ref().ok().and_then(|it| it.subcommand()) else {
         return Ok(flags);
     };
-    let ("serve" | "inspect" | "check" | "tune", Some(command)) = (name, cli.find_subcommand(name)) else {
+    let ("serve" | "inspect" | "check" | "tune", Some(command)) = (name, cli.find_subcommand(name))
+    else {
         return Ok(flags);
     };
     let catalogue = Catalogue::new();

@@ -29,7 +29,10 @@ impl Inspection {
         let partition = self.partition.as_ref().context(unopened)?;
         let marks = partition.marks();
         if offset >= marks.log_end {
-            return Ok(format!("offset {offset} has not been written: the next is {}", marks.log_end));
+            return Ok(format!(
+                "offset {offset} has not been written: the next is {}",
+                marks.log_end
+            ));
         }
         let mut evidence = Evidence::default();
         for part in &self.survey.parts {
@@ -37,19 +40,29 @@ impl Inspection {
             self.survey.each_frame(part, weigh).await?;
         }
         let state = partition.state.borrow();
-        let verdict = match (partition.is_live(offset), evidence.cause, state.lifetimes.rules()) {
+        let verdict = match (
+            partition.is_live(offset),
+            evidence.cause,
+            state.lifetimes.rules(),
+        ) {
             (true, ..) if evidence.record.is_none() => "is live, but its frame is damaged".into(),
             _ if evidence.is_aborted => "is of an aborted transaction".into(),
-            (true, ..) if offset >= marks.last_stable => "is live, and waits for an open transaction".into(),
+            (true, ..) if offset >= marks.last_stable => {
+                "is live, and waits for an open transaction".into()
+            }
             (true, ..) => "is live".into(),
             (false, Some(cause), _) => format!("was ended by {cause}"),
             _ if offset < state.lifetimes.floor() => {
                 "is below the log start, which retention or DeleteRecords moved".into()
             }
-            _ if offset < marks.log_start => "is below the log start, which a purge or retention moved".into(),
+            _ if offset < marks.log_start => {
+                "is below the log start, which a purge or retention moved".into()
+            }
             (false, None, Some(_)) => "was ended by the topic's whittle.keep rule, or by an entry \
-                 that has been swept since".into(),
-            _ => "was ended by a marker or by compaction, in an entry that has been swept since".to_owned(),
+                 that has been swept since"
+                .into(),
+            _ => "was ended by a marker or by compaction, in an entry that has been swept since"
+                .to_owned(),
         };
         let bytes = evidence.record.map(|record| format!("on disk: {record}"));
         let bytes = bytes.unwrap_or("its bytes are not on disk".into());
@@ -80,7 +93,8 @@ impl Evidence {
         let counts = state.is_committed_data(&batch.header);
         self.is_aborted |= is_own && !counts && !batch.header.control;
         let rules = state.lifetimes.rules();
-        let heeds_tombstones = rules.is_some_and(|it| it.keep.by.key && it.keep.by.header.is_none());
+        let heeds_tombstones =
+            rules.is_some_and(|it| it.keep.by.key && it.keep.by.header.is_none());
         if !is_own && markers.is_empty() && !heeds_tombstones {
             return Ok(());
         }
@@ -92,12 +106,17 @@ impl Evidence {
             if !counts || self.cause.is_some() {
                 continue;
             }
-            let (at, is_same_key) = (record.offset, self.key.is_some() && record.key == self.key.as_deref());
+            let (at, is_same_key) = (
+                record.offset,
+                self.key.is_some() && record.key == self.key.as_deref(),
+            );
             let mut own = markers_of(&markers, (at - header.base_offset) as u32).iter();
             let marker = own.find(|marker| {
-                marker.span(header.base_offset).contains(&offset) && (is_same_key || !marker.is_about_key())
+                marker.span(header.base_offset).contains(&offset)
+                    && (is_same_key || !marker.is_about_key())
             });
-            let is_tombstone = heeds_tombstones && is_same_key && at > offset && record.value.is_none();
+            let is_tombstone =
+                heeds_tombstones && is_same_key && at > offset && record.value.is_none();
             self.cause = match marker {
                 Some(marker) => Some(format!("the marker {marker} on offset {at}")),
                 None => is_tombstone.then(|| format!("the tombstone at offset {at}")),

@@ -31,25 +31,42 @@ impl Inspection {
             Ok(Entry::Members(members)) => return Ok(writeln!(out, "{members:?}")?),
             Ok(Entry::Empty) => return Ok(writeln!(out, "empty")?),
             Ok(Entry::Lost) => {
-                return Ok(writeln!(out, "{} offset(s) dropped by a repair", header.offset_count)?);
+                return Ok(writeln!(
+                    out,
+                    "{} offset(s) dropped by a repair",
+                    header.offset_count
+                )?);
             }
             Err(error) => return Ok(writeln!(out, "{error}")?),
         };
         let (first, last) = (header.base_offset, header.end_offset() - 1);
         let (count, size, codec) = (header.record_count, batch.bytes.len(), batch.header.codec);
-        write!(out, "offsets {first}-{last}, {count} record(s), {size} bytes, codec {codec:?}")?;
+        write!(
+            out,
+            "offsets {first}-{last}, {count} record(s), {size} bytes, codec {codec:?}"
+        )?;
         if let Some(producer) = batch.header.producer() {
             let (id, epoch, sequence) = (producer.id, producer.epoch, batch.header.base_sequence);
             write!(out, ", producer {id} epoch {epoch} sequence {sequence}")?;
         }
         writeln!(out, "{}", transaction_of(&batch))?;
         for marker in markers {
-            writeln!(out, "    marker on {}: {marker}", first + i64::from(marker.record))?;
+            writeln!(
+                out,
+                "    marker on {}: {marker}",
+                first + i64::from(marker.record)
+            )?;
         }
         if records {
             for record in batch.records(MAX_INFLATED_BYTES)?.iter() {
                 let record = record?;
-                writeln!(out, "    {} {} {}", record.offset, self.fate(record.offset), show(&record))?;
+                writeln!(
+                    out,
+                    "    {} {} {}",
+                    record.offset,
+                    self.fate(record.offset),
+                    show(&record)
+                )?;
             }
         }
         Ok(())
@@ -65,7 +82,11 @@ impl Inspection {
 }
 
 fn transaction_of(batch: &Batch) -> &'static str {
-    match batch.header.control.then(|| crate::record::read_transaction_end(batch)) {
+    match batch
+        .header
+        .control
+        .then(|| crate::record::read_transaction_end(batch))
+    {
         Some(Ok((true, _))) => ", commit",
         Some(_) => ", abort",
         None if batch.header.transactional => ", in a transaction",
@@ -74,11 +95,17 @@ fn transaction_of(batch: &Batch) -> &'static str {
 }
 
 pub fn show(record: &Record) -> String {
-    let text = |bytes: Option<&[u8]>| bytes.map_or("null".into(), |it| format!("\"{}\"", it.escape_ascii()));
+    let text = |bytes: Option<&[u8]>| {
+        bytes.map_or("null".into(), |it| format!("\"{}\"", it.escape_ascii()))
+    };
     let (time, key, value) = (record.timestamp, text(record.key), text(record.value));
     let headers = record.headers();
-    let headers = headers.map(|(name, value)| format!(" header {}={}", text(Some(name)), text(value)));
-    format!("time={time} key={key} value={value}{}", String::from_iter(headers))
+    let headers =
+        headers.map(|(name, value)| format!(" header {}={}", text(Some(name)), text(value)));
+    format!(
+        "time={time} key={key} value={value}{}",
+        String::from_iter(headers)
+    )
 }
 
 pub fn describe(command: &Command) -> String {
@@ -86,7 +113,9 @@ pub fn describe(command: &Command) -> String {
         Command::DeleteRecords { before } => format!("DeleteRecords, below {before}"),
         Command::RetainFrom { start } => format!("retention, below {start}"),
         Command::SetRules { rules: None, .. } => "no rule".into(),
-        Command::SetRules { rules: Some(rules), .. } => format!("{:?}", rules.keep),
+        Command::SetRules {
+            rules: Some(rules), ..
+        } => format!("{:?}", rules.keep),
         Command::Mature { below } => format!("min.compaction.lag.ms has passed, below {below}"),
         Command::ExpireTombstones { below } => format!("tombstones expire, below {below}"),
         Command::Clean(cleaning) => {
@@ -94,7 +123,10 @@ pub fn describe(command: &Command) -> String {
             format!("compaction, of {count} record(s)")
         }
         Command::BeginTransaction { producer, .. } => {
-            format!("producer {} epoch {} begins a transaction", producer.id, producer.epoch)
+            format!(
+                "producer {} epoch {} begins a transaction",
+                producer.id, producer.epoch
+            )
         }
         Command::ExpireProducers { idle_since_ms } => {
             format!("producers expire, if idle since {idle_since_ms}")

@@ -39,11 +39,16 @@ impl Inspection {
         let mut losses = Vec::new();
         for hole in self.holes() {
             let liveness = state.as_ref().map(|state| state.lifetimes.liveness());
-            let live = liveness.map_or((hole.end - hole.start) as u64, |it| it.count_live(hole.clone()));
+            let live = liveness.map_or((hole.end - hole.start) as u64, |it| {
+                it.count_live(hole.clone())
+            });
             let (first, last) = (hole.start, hole.end - 1);
-            losses.push(format!("offsets {first} to {last} are dropped, with up to {live} live record(s)"));
+            losses.push(format!(
+                "offsets {first} to {last} are dropped, with up to {live} live record(s)"
+            ));
         }
-        let has_unsettled_holes = |state: &State| self.holes().iter().any(|it| it.end > state.settled.offset);
+        let has_unsettled_holes =
+            |state: &State| self.holes().iter().any(|it| it.end > state.settled.offset);
         if state.as_ref().is_none_or(has_unsettled_holes) {
             losses.push("records that a lost marker or checkpoint had ended come back, unless they were swept".into());
             losses.push("a transaction that may have lost its end is aborted".into());
@@ -58,7 +63,8 @@ impl Inspection {
         let (workbench, saved, holes) = (survey.workbench(), self.saved_state(), self.holes());
         let keeps_indexes = saved.is_some();
         let random = || shared.scheduler().random();
-        let (mut state, runs) = saved.unwrap_or_else(|| (State::new(DigestSeed(random(), random())), Some(Vec::new())));
+        let (mut state, runs) =
+            saved.unwrap_or_else(|| (State::new(DigestSeed(random(), random())), Some(Vec::new())));
         let mut copy = Copy {
             to: Mending::new(&workbench, keeps_indexes.then_some(&survey)),
             settled: state.settled,
@@ -68,16 +74,27 @@ impl Inspection {
         for part in &survey.parts {
             match part.intact.filter(|_| keeps_indexes) {
                 Some(segment) => {
-                    copy.fill_up_to(segment.id.first_index, segment.base_offset).await?;
+                    copy.fill_up_to(segment.id.first_index, segment.base_offset)
+                        .await?;
                     copy.to.keep(segment).await?;
                 }
-                None => survey.each_frame(part, async |frame| copy.take(frame).await).await?,
+                None => {
+                    survey
+                        .each_frame(part, async |frame| copy.take(frame).await)
+                        .await?
+                }
             }
         }
         let (tip, applied) = (survey.tip, state.applied);
-        copy.fill_up_to(tip.index.max(applied.index).next(), tip.end_offset.max(applied.offset)).await?;
+        copy.fill_up_to(
+            tip.index.max(applied.index).next(),
+            tip.end_offset.max(applied.offset),
+        )
+        .await?;
         for hole in &holes {
-            state.lifetimes.end_lost(hole.start..hole.end.min(applied.offset));
+            state
+                .lifetimes
+                .end_lost(hole.start..hole.end.min(applied.offset));
         }
         let state = blob::serialize(&(state, runs), Vec::new());
         copy.to.finish(applied.index, &state).await?;
@@ -104,7 +121,8 @@ impl Copy<'_> {
     async fn take(&mut self, frame: StoredFrame) -> Result<(), StorageError> {
         let header = frame.header;
         // A crash can leave a segment beside its rewrite.
-        let is_repeated = header.index <= self.last_read || header.base_offset < self.to.tip().end_offset;
+        let is_repeated =
+            header.index <= self.last_read || header.base_offset < self.to.tip().end_offset;
         let (Ok(entry), false) = (Entry::decode(&frame), is_repeated) else {
             return Ok(());
         };
@@ -127,7 +145,12 @@ impl Copy<'_> {
                 cleaning.ended.insert_range(from..offset);
                 from = offset + 1;
             }
-            self.to.push(entry::command_frame(self.next(0), &Command::Clean(cleaning))).await?;
+            self.to
+                .push(entry::command_frame(
+                    self.next(0),
+                    &Command::Clean(cleaning),
+                ))
+                .await?;
         }
         Ok(())
     }
@@ -142,9 +165,13 @@ impl Copy<'_> {
             end_offset: self.settled.offset,
             ..self.to.tip()
         });
-        while self.to.tip().end_offset < offset || self.keeps_indexes && self.to.tip().index.next() < index {
+        while self.to.tip().end_offset < offset
+            || self.keeps_indexes && self.to.tip().index.next() < index
+        {
             let count = (offset - self.to.tip().end_offset).clamp(0, u32::MAX.into());
-            self.to.push(entry::lost_frame(self.next(count as u32))).await?;
+            self.to
+                .push(entry::lost_frame(self.next(count as u32)))
+                .await?;
         }
         Ok(())
     }
@@ -153,7 +180,10 @@ impl Copy<'_> {
         let tip = self.to.tip();
         FrameHeader {
             index: tip.index.next(),
-            term: self.to.last_term().map_or(LeaderEpoch(0), |start| start.term),
+            term: self
+                .to
+                .last_term()
+                .map_or(LeaderEpoch(0), |start| start.term),
             base_offset: tip.end_offset,
             offset_count,
             append_time_ms: tip.append_time_ms,
@@ -169,7 +199,8 @@ impl Partition {
         for it in self.producers() {
             let precedes_hole = |start| holes.iter().any(|hole| start < hole.end);
             if it.transaction_start.is_some_and(precedes_hole) {
-                self.end_transaction(it.producer, false, it.coordinator_epoch).await?;
+                self.end_transaction(it.producer, false, it.coordinator_epoch)
+                    .await?;
             }
         }
         // A consumer that meets no abort record takes the producer's later batches for aborted too.

@@ -21,6 +21,8 @@ use crate::lifetime::{Digest, KeyEntry, Liveness, Slot};
 use crate::runtime::{Pacer, Turn};
 use crate::storage::{Log, StorageError};
 
+/// The index of a replica that has just caught up counts as damaged, for this cause.
+pub const NOT_YET_MADE: &str = "its checkpoint lists no key index";
 const READS_AT_ONCE: usize = 32;
 
 /// Lives on the partition's shard. Lookups, one new run and one merge may be under way at once.
@@ -45,7 +47,7 @@ impl KeyIndex {
         memory: Rc<KeyMemory>,
         listed: Option<&[RunInfo]>,
     ) -> Result<Self, StorageError> {
-        let lacking = || StorageError::damaged(log.dir(), 0, "its checkpoint lists no key index");
+        let lacking = || StorageError::damaged(log.dir(), 0, NOT_YET_MADE);
         let damage = RefCell::new(listed.is_none().then(lacking));
         let listed = listed.unwrap_or_default();
         let names = log.store().list(log.dir()).await?;
@@ -87,7 +89,12 @@ impl KeyIndex {
         for run in runs {
             let pages = run.info.pages();
             for first in (0..pages).step_by(run::PAGES_AT_ONCE as usize) {
-                run.read_pages(&self.log, first..pages.min(first + run::PAGES_AT_ONCE), drop).await?;
+                run.read_pages(
+                    &self.log,
+                    first..pages.min(first + run::PAGES_AT_ONCE),
+                    drop,
+                )
+                .await?;
             }
         }
         Ok(())

@@ -90,11 +90,20 @@ impl Broker {
     }
 
     /// Like [`restart`](Self::restart), with a command made from [`command`](Self::command).
-    pub fn launch(&mut self, mut command: Command) {
+    pub fn launch(&mut self, command: Command) {
+        self.spawn(command);
+        self.await_ready();
+    }
+
+    /// Does not wait, since a node of a cluster needs the others to become ready.
+    pub fn spawn(&mut self, mut command: Command) {
         self.kill();
         // The kernel lets go of a dead process's rings, and so of its ports, a moment later.
         eventually("the ports are free", || {
-            is_free(self.port) && is_free(self.admin_port)
+            [self.port, self.admin_port]
+                .into_iter()
+                .chain(self.peer_port())
+                .all(is_free)
         });
         let log = File::options()
             .create(true)
@@ -103,6 +112,20 @@ impl Broker {
         let log = log.unwrap();
         command.stdout(log.try_clone().unwrap()).stderr(log);
         self.process = Some(command.spawn().unwrap());
+    }
+
+    fn peer_port(&self) -> Option<u16> {
+        let after = |flag| self.flags.iter().skip_while(|it| *it != flag).nth(1);
+        let own = format!("{}@127.0.0.1:", after("--node-id")?);
+        let mut peers = after("--peers")?.split(',');
+        peers.find_map(|peer| peer.strip_prefix(&own)?.parse().ok())
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.is_some()
+    }
+
+    pub fn await_ready(&mut self) {
         eventually("the broker is ready", || {
             let exit = self.process.as_mut().unwrap().try_wait().unwrap();
             assert_eq!(exit, None, "the broker exited");

@@ -2,6 +2,7 @@
 
 mod batch;
 mod broker;
+mod cluster;
 mod topic;
 mod wire;
 
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use batch::{RawBatch, values_in};
 pub use broker::{BINARY, Broker, free_port, scratch_dir};
+pub use cluster::Cluster;
 pub use topic::{Record, Topic, numbered};
 pub use wire::{Wire, fetch_request, name, produce_request, text};
 

@@ -208,6 +208,7 @@ fn cases(api: ApiKey, v: i16, topic_id: Uuid) -> Vec<Case> {
         }
         ApiKey::AlterPartitionReassignments => vec![case(v, &[(Alter, CLUSTER)], AlterPartitionReassignmentsRequest::default())],
         ApiKey::ListPartitionReassignments => vec![case(v, &[(Describe, CLUSTER)], ListPartitionReassignmentsRequest::default())],
+        ApiKey::UnregisterBroker => vec![case(v, &[(Alter, CLUSTER)], UnregisterBrokerRequest::default())],
         _ if OPEN.contains(&api) => vec![],
         _ => panic!("{api:?} is served, so say here what it needs"),
     }

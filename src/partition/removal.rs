@@ -1,0 +1,90 @@
+//! Deletes the files of partitions that this node no longer has.
+
+use std::cell::{Cell, RefCell};
+use std::io::ErrorKind;
+use std::rc::Rc;
+
+use super::Partitions;
+use super::handle::{directory_name, parse_directory_name};
+use crate::model::PartitionKey;
+use crate::runtime::Turn;
+use crate::storage::{Context, StorageError};
+
+/// Ends the name of a directory that is being deleted.
+const CONDEMNED: &str = ".deleted";
+const RETRY_MS: i64 = 2_000;
+
+/// The deletions that have failed. Their records have ended, so they cannot wait for a restart.
+#[derive(Default)]
+pub struct Leavings {
+    keys: RefCell<Vec<PartitionKey>>,
+    retry_at_ms: Cell<i64>,
+    /// No partition is opened meanwhile, since it may be one of these, moved back.
+    pub retrying: Turn,
+}
+
+impl Partitions {
+    /// Deletes the directories that a crash left behind when their topics were deleted.
+    pub async fn remove_strays(&self, is_known: impl Fn(PartitionKey) -> bool) {
+        let store = &self.shared.store;
+        let names = store.list(&store.root).await;
+        let names = names.inspect_err(|error| tracing::warn!("{error}"));
+        for name in names.unwrap_or_default() {
+            let condemned = name.strip_suffix(CONDEMNED).and_then(parse_directory_name);
+            match (parse_directory_name(&name), condemned) {
+                (Some(key), _) if !is_known(key) => self.delete_files(key).await,
+                (_, Some(key)) => {
+                    self.note_deletion(key, store.remove(&store.root.join(name)).await)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) async fn delete_files(&self, key: PartitionKey) {
+        self.note_deletion(key, self.remove_directory(key).await);
+    }
+
+    /// A replica can be moved back here, and must not find half of its old files then.
+    async fn remove_directory(&self, key: PartitionKey) -> Result<(), StorageError> {
+        let (store, name) = (&self.shared.store, directory_name(key));
+        let (dir, condemned) = (store.root.join(&name), store.root.join(name + CONDEMNED));
+        store.remove(&condemned).await?;
+        if self.slots.borrow().contains_key(&key) {
+            return Ok(());
+        }
+        match store.disk.rename(&dir, &condemned).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            // On a disk with no block left, freeing some comes first.
+            Err(_) if store.free_bytes() == 0 => return store.remove(&dir).await,
+            renamed => renamed.on("rename", &dir)?,
+        }
+        store.sync_dir(&store.root).await?;
+        store.remove(&condemned).await
+    }
+
+    fn note_deletion(&self, key: PartitionKey, outcome: Result<(), StorageError>) {
+        if let Err(error) = outcome {
+            tracing::warn!("{error}; trying again");
+            self.leavings.keys.borrow_mut().push(key);
+            self.leavings
+                .retry_at_ms
+                .set(self.shared.now_ms() + RETRY_MS);
+        }
+        self.shared.store.measure_free_space();
+    }
+
+    pub(super) fn retry_deletions(self: &Rc<Self>) {
+        let leavings = &self.leavings;
+        if leavings.keys.borrow().is_empty() || self.shared.now_ms() < leavings.retry_at_ms.get() {
+            return;
+        }
+        let (partitions, keys) = (self.clone(), leavings.keys.take());
+        self.shared.scheduler().spawn(Box::pin(async move {
+            for key in keys {
+                let _turn = partitions.leavings.retrying.take().await;
+                partitions.delete_files(key).await;
+            }
+        }));
+    }
+}
