@@ -33,5 +33,6 @@ pub use runtime::Allocator;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::kafka::fuzz::request;
+    pub use crate::partition::fuzz::benches;
     pub use crate::partition::fuzz::{BATCH, CHECKPOINT, ENVELOPE, FRAMES, MARKERS, RULES, Target};
 }

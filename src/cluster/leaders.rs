@@ -14,6 +14,9 @@ use crate::runtime::{Report, within};
 
 /// A handover is given up sooner.
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(3);
+/// A node that is down stays in Metadata for this long, as one does in Kafka until its session
+/// ends. librdkafka 2.16 hangs if a group's coordinator leaves the list within 15 s of its last use.
+const STILL_LISTED: Duration = Duration::from_secs(20);
 
 impl Cluster {
     /// A partition's leader, that leader's epoch, and the replicas that are in sync.
@@ -64,16 +67,16 @@ impl Cluster {
 
     /// The brokers, for a client that came in by `listener` at the address `reached`.
     pub fn brokers(&self, listener: &Listener, reached: SocketAddr) -> Vec<(NodeId, Endpoint)> {
-        if self.member.is_none() {
+        let Some(member) = &self.member else {
             let advertised = listener.advertised.clone();
             return vec![(self.config.node_id, advertised.unwrap_or(reached.into()))];
-        }
+        };
         // A node that is cut off must not make its clients forget the others.
         let (metadata, lists_all) = (self.metadata(), !self.has_majority());
-        let listed = metadata
-            .nodes
-            .iter()
-            .filter(|(id, _)| lists_all || self.is_live(**id));
+        let (last_live, now) = (member.last_live.borrow(), self.shard.scheduler().uptime());
+        let is_recent = |id| last_live.get(id).is_some_and(|&at| now < at + STILL_LISTED);
+        let listed = metadata.nodes.iter();
+        let listed = listed.filter(|(id, _)| lists_all || self.is_live(**id) || is_recent(*id));
         let endpoints =
             listed.map(|(id, node)| Some((*id, node.listeners.get(&listener.name)?.clone())));
         endpoints.flatten().collect()

@@ -24,6 +24,8 @@ pub struct Member {
     pub(super) peers: Rc<Peers>,
     pub(super) replication: Rc<Replication>,
     pub(super) view: RefCell<Arc<View>>,
+    /// The uptime at which each node was last known to be up.
+    pub(super) last_live: RefCell<BTreeMap<NodeId, Duration>>,
 }
 
 impl Member {
@@ -37,7 +39,9 @@ impl Member {
         let peers = Peers::new(shard.clone(), me, config.clone(), tls, queue_bytes);
         shard.provide(peers.clone());
         let rate = config.catch_up_bytes_per_second / shard.count() as u64;
+        let now = shard.scheduler().uptime();
         Self {
+            last_live: RefCell::new(config.peers.keys().map(|node| (*node, now)).collect()),
             replication: Replication::start(me, shard.scheduler().clone(), peers.clone(), rate),
             config,
             peers,

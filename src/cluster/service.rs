@@ -107,7 +107,11 @@ impl Cluster {
 
     pub(super) fn set_view(&self, view: Arc<View>) {
         if let Some(member) = &self.member {
-            member.view.replace(view);
+            let (old, now) = (member.view.replace(view), self.shard.scheduler().uptime());
+            member
+                .last_live
+                .borrow_mut()
+                .extend(old.live.iter().map(|node| (*node, now)));
             self.changed.notify();
         }
     }

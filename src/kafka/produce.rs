@@ -266,7 +266,9 @@ fn refusal(
 ) -> PartitionProduceResponse {
     // Most clients hide the message.
     let front = &context.front;
-    if let Some(skipped) = front.refusal_log.admit(front.scheduler().uptime()) {
+    if error.code != ErrorCode::NotLeaderOrFollower
+        && let Some(skipped) = front.refusal_log.admit(front.scheduler().uptime())
+    {
         let (topic, client) = (Excerpt(topic), Excerpt(&context.client_id));
         let (code, record, peer) = (error.code, error.record, context.peer);
         tracing::warn!(

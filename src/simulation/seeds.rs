@@ -109,6 +109,18 @@ fn a_cluster_loses_nothing_and_revives_nothing_through_partitions_crashes_and_mo
     run_seeds(replicated::run, 0..100, FAULTS, &[UPKEEP, CRASHES, CLUSTER]);
 }
 
+/// Each is the first that showed some fault. A change to the workloads may make them ordinary.
+#[test]
+fn seeds_that_once_failed() {
+    let cluster = [1100, 1254, 1284, 1315, 1376].map(|seed| (replicated::run as Workload, seed));
+    for (run, seed) in cluster
+        .into_iter()
+        .chain([(workload::run as Workload, 1618)])
+    {
+        assert_eq!(try_seed(run, seed, FAULTS).1, None, "seed {seed}");
+    }
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     for run in [workload::run, replicated::run] {

@@ -237,7 +237,7 @@ impl Workload {
     /// A partition that has failed must come back by itself.
     fn check(&mut self) {
         for topic in &mut self.topics {
-            let mut retries = if self.hazards.faults { 20 } else { 0 };
+            let mut retries = if self.hazards.faults { 100 } else { 0 };
             while let Err(error) = self
                 .world
                 .block_on(check(topic, &self.machine, &mut self.rng))

@@ -61,6 +61,8 @@ pub struct Summary {
     pub max_timestamp: i64,
     pub first_append_ms: i64,
     pub last_append_ms: i64,
+    /// Of the last frame with records, so that a command does not make them younger.
+    pub last_batch_ms: i64,
     /// Since when it has held a record that has ended. The layer above keeps this.
     pub dirty_since_ms: Option<i64>,
 }
@@ -89,6 +91,7 @@ impl Summary {
             max_timestamp: -1,
             first_append_ms: 0,
             last_append_ms: 0,
+            last_batch_ms: 0,
             dirty_since_ms: None,
         }
     }
@@ -142,6 +145,9 @@ impl Summary {
             self.record_count += record_count;
             self.max_timestamp = self.max_timestamp.max(frame.max_timestamp);
             self.last_append_ms = frame.append_time_ms;
+            if record_count > 0 {
+                self.last_batch_ms = frame.append_time_ms;
+            }
         }
     }
 
@@ -154,6 +160,7 @@ impl Summary {
             record_count: kept.iter().map(|stretch| stretch.record_count).sum(),
             max_timestamp: kept.iter().map(|s| s.max_timestamp).max().unwrap_or(-1),
             last_append_ms: next.first_append_ms,
+            last_batch_ms: self.last_batch_ms.min(next.first_append_ms),
             ..self
         }
     }

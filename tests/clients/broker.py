@@ -55,12 +55,15 @@ class Broker:
     def __exit__(self, *_: object) -> None:
         self.kill()
 
-    def start(self) -> None:
+    def spawn(self) -> None:
         eventually(lambda: all(map(is_free, self.ports)), "the ports are free")
         listeners = ["--listen", self.address, "--admin-listen", self.admin_address]
         command = [BINARY, "serve", "--data-dir", str(self.home / "data"), "--shards", "2", *listeners, *self.flags]
         with (self.home / "broker.log").open("ab") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def start(self) -> None:
+        self.spawn()
         try:
             eventually(self.is_ready, "the broker is ready")
         except BaseException:

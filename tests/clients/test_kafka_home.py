@@ -5,13 +5,13 @@ import os
 import re
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 from confluent_kafka import Producer
 
-from broker import ROOT, eventually, run
+from broker import ROOT, Broker, eventually, run
 
 HOME = Path(os.environ.get("KAFKA_HOME", ""))
 JAVA = ["java", "-XX:TieredStopAtLevel=1", "-cp", f"{HOME}/libs/*"]
@@ -73,6 +73,36 @@ def test_console_tools_groups_and_deleting_records(tool, tmp_path):
     assert lag() is None
     assert "successful" in tool("consumer-groups --group readers --delete")
     assert tool("consumer-groups --list").split() == []
+
+
+def test_three_nodes_under_the_tools_for_topics_moves_and_elections(tmp_path):
+    def tool(line):
+        name, *arguments = line.split()
+        return run(HOME / f"bin/kafka-{name}.sh", *arguments, "--bootstrap-server", nodes[0].address)
+
+    nodes = [Broker(tmp_path / str(n)) for n in (1, 2, 3)]
+    peers = ",".join(f"{n}@{Broker(tmp_path).address}" for n in (1, 2, 3))
+    with ExitStack() as running:
+        for n, node in enumerate(nodes, 1):
+            node.home.mkdir()
+            node.flags = ("--node-id", str(n), "--peers", peers)
+            node.spawn()
+            running.callback(node.kill)
+        eventually(lambda: all(node.is_ready() for node in nodes), "the cluster forms")
+        configs = "--config cleanup.policy=compact --config min.insync.replicas=2 --config min.compaction.lag.ms=60000"
+        tool(f"topics --create --topic user-profiles --partitions 6 --replication-factor 3 {configs}")
+        assert len(re.findall(r"Isr: \d,\d,\d", tool("topics --describe --topic user-profiles"))) == 6
+        send(nodes[0], "user-profiles", *(f"user{n}={n}" for n in range(10)))
+
+        plan = tmp_path / "plan.json"
+        plan.write_text(json.dumps({"partitions": [{"topic": "user-profiles", "partition": 0, "replicas": [2, 1]}]}))
+        tool(f"reassign-partitions --reassignment-json-file {plan} --execute")
+        verify = f"reassign-partitions --reassignment-json-file {plan} --verify"
+        eventually(lambda: "is completed" in tool(verify), "the move is over")
+        tool("leader-election --election-type preferred --all-topic-partitions")
+        assert re.search(r"Partition: 0\s+Leader: 2\s+Replicas: 2,1\s", tool("topics --describe --topic user-profiles"))
+        nodes[2].kill()
+        assert read(nodes[0], "user-profiles") == [str(n) for n in range(10)]
 
 
 def test_perf_tools(broker, tool):

@@ -69,7 +69,7 @@ impl Partition {
                 clean_bytes += load.live_bytes();
                 continue;
             }
-            if !clock.has_passed(summary.last_append_ms, config.min_compaction_lag_ms) {
+            if !clock.has_passed(summary.last_batch_ms, config.min_compaction_lag_ms) {
                 break;
             }
             is_overdue |= clock.has_passed(summary.first_append_ms, config.max_compaction_lag_ms);

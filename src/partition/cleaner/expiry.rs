@@ -148,15 +148,15 @@ impl Partition {
             size_bytes -= summary.size_bytes;
             // A timestamp from the far future counts as the time of its arrival.
             let newest_ms = match summary.max_timestamp {
-                ..0 => summary.last_append_ms,
-                timestamp => timestamp.min(summary.last_append_ms),
+                ..0 => summary.last_batch_ms,
+                timestamp => timestamp.min(summary.last_batch_ms),
             };
             let is_too_much = config
                 .retention_bytes
                 .is_some_and(|limit| size_bytes >= limit);
             let mut is_too_old = |limit: i64| {
                 clock.has_passed(newest_ms, limit)
-                    && clock.has_passed(summary.last_append_ms, limit.min(BACKFILL_GRACE_MS))
+                    && clock.has_passed(summary.last_batch_ms, limit.min(BACKFILL_GRACE_MS))
             };
             if !(is_too_much || config.retention_ms.is_some_and(&mut is_too_old)) {
                 break;

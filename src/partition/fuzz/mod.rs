@@ -1,6 +1,9 @@
 //! The engine's fuzz targets. `tests/fuzz` runs them under libFuzzer, and the tests here run them
 //! on seeded changes to their samples.
 
+#[cfg(feature = "internals")]
+pub mod benches;
+mod in_memory;
 mod produced;
 mod stored;
 

@@ -1,34 +1,20 @@
 //! What the disk and the other nodes give back. It goes through recovery, and whatever opens is
 //! then read, swept, saved and opened again.
 
-use std::path::PathBuf;
-use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Duration;
-
 use bytes::Bytes;
 use futures_lite::future::block_on;
-use futures_util::future::LocalBoxFuture;
 
 use super::Target;
-use super::produced::{batch_of, name, prepared};
+use super::in_memory::{KEY, SEGMENT, encoded, frames_of, open, path};
+use super::produced::batch_of;
 use crate::lifetime::{Cleaning, Rules};
-use crate::model::{Codec, KeepRules, LogConfig, Offset, PartitionKey, Producer, TopicId};
-use crate::partition::entry::{self, Command};
-use crate::partition::handle::directory_name;
-use crate::partition::shared::Shared;
-use crate::partition::{FetchQuery, Partition, PartitionSpec, Resources, TimeQuery};
-use crate::record::{self, Batch, BatchBuilder};
+use crate::model::{Codec, KeepRules, Offset, Producer};
+use crate::partition::entry::Command;
+use crate::partition::{FetchQuery, Partition, TimeQuery};
+use crate::record::{self, BatchBuilder};
 use crate::replication::{CatchUp, Envelope, Note, Outbox};
-use crate::runtime::Scheduler;
+use crate::storage::Frame;
 use crate::storage::fuzz::{self, Files, MemoryDisk};
-use crate::storage::{Frame, FrameHeader, Tip};
-
-const KEY: PartitionKey = PartitionKey {
-    topic: TopicId(uuid::Uuid::from_u128(9)),
-    index: 0,
-};
-const SEGMENT: &str = "00000000000000000001-0.seg";
 
 /// Two bytes that say how much has sound CRCs, then the frames of a log without a checkpoint.
 pub const FRAMES: Target = Target {
@@ -86,40 +72,8 @@ fn sent(envelope: &Envelope) -> Vec<u8> {
     outbox.take().concat().split_off(4)
 }
 
-fn path(name: &str) -> PathBuf {
-    PathBuf::from("/").join(directory_name(KEY)).join(name)
-}
-
-fn encoded(frames: &[Frame]) -> Vec<u8> {
-    let encode = |frame: &Frame| [&frame.header.encode(0)[..], &frame.head, &frame.body].concat();
-    frames.iter().flat_map(encode).collect()
-}
-
 /// Each kind of entry. The first nine leave one transaction aborted and one open.
 fn sample_frames() -> Vec<Frame> {
-    let mut frames: Vec<Frame> = Vec::new();
-    let mut add = |step: Result<Bytes, Command>| {
-        let tip = frames.last().map(|last| Tip::after(&last.header));
-        let tip = tip.unwrap_or_default();
-        let mut header = FrameHeader {
-            index: tip.index.next(),
-            durable_index: tip.index,
-            base_offset: tip.end_offset,
-            append_time_ms: tip.append_time_ms + 1,
-            ..FrameHeader::default()
-        };
-        frames.push(match step {
-            Ok(bytes) => {
-                let (batch, markers) = match prepared(bytes.clone(), &LogConfig::default()) {
-                    Some(prepared) => (prepared.batch, prepared.markers),
-                    None => (Batch::parse(bytes).expect("a control batch"), Vec::new()),
-                };
-                header.offset_count = batch.header.record_count as u32;
-                entry::batch_frame(header, &batch, &markers)
-            }
-            Err(command) => entry::command_frame(header, &command),
-        });
-    };
     let producer = |id| Producer { id, epoch: 0 };
     let in_transaction = |id| {
         let mut batch = BatchBuilder::new(Codec::None);
@@ -135,7 +89,7 @@ fn sample_frames() -> Vec<Frame> {
     cleaning.ended.insert(Offset(3));
     cleaning.clean_below = Some(Offset(4));
     let (first, second) = (Offset(1), Offset(2));
-    for step in [
+    frames_of([
         Err(Command::SetRules { rules, version: 0 }),
         Ok(batch_of(Codec::Lz4, &[("a", &[][..]); 4])),
         Ok(batch_of(Codec::None, &[("b", &[][..]); 2])),
@@ -156,56 +110,7 @@ fn sample_frames() -> Vec<Frame> {
         Err(Command::RetainFrom { start: second }),
         Err(Command::ExpireTombstones { below: second }),
         Err(Command::ExpireProducers { idle_since_ms: 6 }),
-    ] {
-        add(step);
-    }
-    frames
-}
-
-/// Runs no task in the background, and lets no time pass.
-struct Still;
-
-impl Scheduler for Still {
-    fn spawn(&self, _: LocalBoxFuture<'static, ()>) {}
-
-    fn now_ms(&self) -> i64 {
-        1 << 40
-    }
-
-    fn uptime(&self) -> Duration {
-        Duration::ZERO
-    }
-
-    fn sleep(&self, _: Duration) -> LocalBoxFuture<'static, ()> {
-        self.pause()
-    }
-
-    fn pause(&self) -> LocalBoxFuture<'static, ()> {
-        Box::pin(async {})
-    }
-
-    fn random(&self) -> u64 {
-        7
-    }
-}
-
-async fn open(disk: &Rc<MemoryDisk>) -> Option<Rc<Partition>> {
-    let shared = Shared::new(Resources {
-        scheduler: Rc::new(Still),
-        disk: disk.clone(),
-        root: "/".into(),
-        cache_bytes: 1 << 20,
-        key_bytes: 16 << 20,
-        min_free_bytes: 0,
-        max_producers: 1000,
-    });
-    let spec = PartitionSpec {
-        key: KEY,
-        name: name(),
-        config: Arc::default(),
-        internal: false,
-    };
-    Partition::open(shared, &spec, None).await.ok()
+    ])
 }
 
 /// Errors are the right answer to much of what is stored here. Only a panic is wrong.
