@@ -66,6 +66,8 @@ impl Peers {
 
     async fn dial(&self, node: &Node, lane: Lane, shard: usize) -> io::Result<(Stream, Standing)> {
         let (scheduler, endpoint) = (self.shard.scheduler(), node.address.borrow().clone());
+        let standing = self.standing.borrow().clone();
+        let standing = standing.ok_or_else(|| io::Error::other("this node is starting"))?;
         let address = resolve(endpoint.clone()).await?;
         let ours = Preamble::new(self.tls.is_some(), shard);
         let mut socket = Socket::connect(address)?;
@@ -86,7 +88,7 @@ impl Peers {
                 from: self.me,
                 shard: self.shard.id().0 as u16,
                 address: self.config.address.clone(),
-                standing: self.standing.borrow().clone(),
+                standing,
                 to: node.id,
                 lane,
             };

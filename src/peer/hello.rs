@@ -124,7 +124,7 @@ pub struct Hello {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
     Welcome(Standing),
-    /// The dialler is a member, and the node that it dialled is still finding that out.
+    /// The node that was dialled is starting, or has yet to find its cluster.
     NotYet,
     Refused(String),
 }

@@ -77,7 +77,8 @@ impl Peers {
         let mut stream = Stream::accepted(Socket::new(stream)?, self.tls.as_ref()).await?;
         let hello: Hello = stream.hear().await?;
         let is_known = self.node(hello.from).is_some();
-        let answer = hello.answer(self.me, &self.standing.borrow(), is_known);
+        let standing = self.standing.borrow().clone();
+        let answer = standing.map_or(Answer::NotYet, |it| hello.answer(self.me, &it, is_known));
         stream.say(&answer).await?;
         match answer {
             Answer::Refused(cause) => Err(refusal(cause)),

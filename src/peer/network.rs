@@ -37,7 +37,8 @@ pub struct Peers {
     pub(super) me: NodeId,
     pub(super) config: ClusterConfig,
     pub(super) tls: Option<PeerTls>,
-    pub(super) standing: RefCell<Standing>,
+    /// Until it is set, no connection is made or taken.
+    pub(super) standing: RefCell<Option<Standing>>,
     pub(super) receiver: OnceCell<Rc<dyn Receiver>>,
     nodes: RefCell<FxHashMap<NodeId, Rc<Node>>>,
     /// For entries on their way to all peers together.
@@ -86,7 +87,7 @@ impl Peers {
             me,
             config,
             tls,
-            standing: RefCell::new(Standing::Blank),
+            standing: RefCell::default(),
             receiver: OnceCell::new(),
             nodes: RefCell::default(),
             bulk_bytes,
@@ -111,7 +112,7 @@ impl Peers {
     }
 
     pub fn set_standing(&self, standing: Standing) {
-        self.standing.replace(standing);
+        self.standing.replace(Some(standing));
     }
 
     /// Notes where a node is. What `--peers` says of it comes first.

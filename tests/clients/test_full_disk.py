@@ -73,7 +73,8 @@ def test_each_way_to_free_space_works_when_the_disk_is_full(broker):
     assert stored > 200
     broker.crash_and_restart()
     assert len(client.offsets("a")) == stored
-    client.admin.delete_records([TopicPartition("a", 0, stored)]).popitem()[1].result(30)
+    deleted = client.admin.delete_records([TopicPartition("a", 0, stored)])
+    assert [future.result(30).low_watermark for future in deleted.values()] == [stored]
 
     client.resumes("b")
     client.fill("b")

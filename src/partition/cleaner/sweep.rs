@@ -121,7 +121,14 @@ impl Partition {
             run.iter().all(|load| load.live_bytes() <= small_bytes) && self.may_merge(run, &config)
         });
         let overdue = (0..loads.len()).filter(|&n| due[n]);
-        let oldest = overdue.min_by_key(|&n| loads[n].summary.dirty_since_ms);
+        // What does not fit comes last, since the others make room for it.
+        let room = (self.shared.store.free_bytes()).saturating_sub(self.shared.min_free_bytes / 2);
+        let oldest = overdue.min_by_key(|&n| {
+            (
+                loads[n].live_bytes() > room,
+                loads[n].summary.dirty_since_ms,
+            )
+        });
         let mut group = match oldest {
             Some(n) => n..n + 1,
             None => match small_runs.position(|is_small| is_small) {
@@ -132,7 +139,10 @@ impl Partition {
         loop {
             // A clean neighbour is worth copying only if it is not much larger than what is copied anyway.
             let copied: u64 = loads[group.clone()].iter().map(Load::live_bytes).sum();
-            let is_worth = |n: usize| due[n] || loads[n].live_bytes() <= small_bytes.max(copied);
+            let is_worth = |n: usize| {
+                let size = loads[n].live_bytes();
+                (due[n] || size <= small_bytes.max(copied)) && copied + size <= room / 2
+            };
             let before = group.start.checked_sub(1).filter(|&n| is_worth(n));
             let after = Some(group.end).filter(|&n| n < loads.len() && is_worth(n));
             let wider = [

@@ -1,6 +1,7 @@
 //! A topic, written and read through librdkafka.
 
 use std::sync::mpsc;
+use std::time::Instant;
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
@@ -134,10 +135,14 @@ impl Topic {
         let added = assignment.add_partition_offset(&self.name, self.partition, start);
         added.and_then(|()| consumer.assign(&assignment)).unwrap();
         let text = |bytes: &[u8]| String::from_utf8(bytes.to_vec()).unwrap();
-        let mut records = Vec::new();
+        let (mut records, deadline) = (Vec::new(), Instant::now() + PATIENCE);
         loop {
             let message = match consumer.poll(PATIENCE).expect("the end is never reached") {
                 Err(KafkaError::PartitionEOF(_)) => return records,
+                // Some node of a cluster is down.
+                Err(KafkaError::MessageConsumption(
+                    RDKafkaErrorCode::BrokerTransportFailure | RDKafkaErrorCode::AllBrokersDown,
+                )) if Instant::now() < deadline => continue,
                 message => message.unwrap(),
             };
             let headers = message.headers().into_iter().flat_map(Headers::iter);
