@@ -172,8 +172,5 @@ def start_kafka(binary: Path, directory: Path, count: int, home: Path) -> Broker
         storage = home / "bin" / "kafka-storage.sh"
         output([storage, "format", "--cluster-id", "d2hpdHRsZS1wZXJmLXJ1bg", "-c", file], env)
     script = home / "bin" / "kafka-server-start.sh"
-    nodes = [
-        Server([script, file], ports[2 * n], directory / f"log-{n + 1}", env)
-        for n, file in enumerate(files)
-    ]
+    nodes = [Server([script, file], ports[2 * n], directory / f"log-{n + 1}", env) for n, file in enumerate(files)]
     return Kafka(binary, directory, nodes)

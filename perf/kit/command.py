@@ -65,9 +65,7 @@ def measure(options: argparse.Namespace, names: list[str], results: Path) -> lis
         sys.exit(f"{binary} is not a program")
     home = kafka_home()
     scratch = Path(tempfile.mkdtemp(prefix="data-", dir=results.parent))
-    rig = Rig(
-        binary.resolve(), scratch, results, home, options.rounds, options.seconds, options.scale
-    )
+    rig = Rig(binary.resolve(), scratch, results, home, options.rounds, options.seconds, options.scale)
     failed = []
     try:
         for name in names:

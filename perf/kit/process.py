@@ -58,9 +58,7 @@ def disk_bytes(directory: Path) -> int:
 class Server:
     """One broker process, which can be killed and started again."""
 
-    def __init__(
-        self, command: Sequence[Word], port: int, log: Path, env: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, command: Sequence[Word], port: int, log: Path, env: Mapping[str, str] | None = None) -> None:
         self.command = [str(word) for word in command]
         self.port = port
         self.log = log

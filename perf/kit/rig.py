@@ -78,9 +78,7 @@ class Rig:
         while self.kafkas:
             self.kafkas.popitem()[1].stop()
 
-    def alternate(
-        self, contenders: Mapping[str, Callable[[], Figures]], rounds: int | None = None
-    ) -> Samples:
+    def alternate(self, contenders: Mapping[str, Callable[[], Figures]], rounds: int | None = None) -> Samples:
         """Runs each contender once a round, so that a slow minute of the machine hits them all."""
         samples: Samples = {}
         for _ in range(min(rounds or self.rounds, self.rounds)):
@@ -119,9 +117,7 @@ class Rig:
         output([self.binary, "bench", "--svg", svg, "--name", title, "--plot", *files])
 
 
-def each(
-    brokers: Mapping[str, Broker], measure: Callable[[Broker], Figures]
-) -> dict[str, Callable[[], Figures]]:
+def each(brokers: Mapping[str, Broker], measure: Callable[[Broker], Figures]) -> dict[str, Callable[[], Figures]]:
     return {name: partial(measure, broker) for name, broker in brokers.items()}
 
 

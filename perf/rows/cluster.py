@@ -17,9 +17,7 @@ def cluster_throughput(rig: Rig) -> Samples:
     """1 KiB records on 16 partitions of three nodes"""
     rig.need_disk(8)
     with rig.whittle(nodes=3) as whittle:
-        return rig.alternate(
-            each({WHITTLE: whittle, **rig.kafka(3)}, partial(produce_flat_out, rig))
-        )
+        return rig.alternate(each({WHITTLE: whittle, **rig.kafka(3)}, partial(produce_flat_out, rig)))
 
 
 @row(Target("p99 ms", FLUSHING, at_most=0.6))

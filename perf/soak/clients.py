@@ -31,7 +31,8 @@ class Client(threading.Thread):
         super().__init__(daemon=True)
         self.topic = topic
         # Each kill would fill the terminal with complaints about connections.
-        quiet = logging.Logger("librdkafka", logging.CRITICAL)
+        quiet = logging.getLogger("librdkafka")
+        quiet.setLevel(logging.CRITICAL)
         self.settings: dict[str, Any] = {
             "bootstrap.servers": bootstrap,
             "reconnect.backoff.max.ms": 500,
@@ -113,9 +114,7 @@ class Writer(Client):
     def audit(self) -> None:
         """Reads the whole topic while nothing is in flight."""
         self.flush()
-        consumer = self.consumer(
-            {"enable.auto.commit": False, "enable.partition.eof": True, "fetch.wait.max.ms": 10}
-        )
+        consumer = self.consumer({"enable.auto.commit": False, "enable.partition.eof": True, "fetch.wait.max.ms": 10})
         for index, model in enumerate(self.models):
             partition = TopicPartition(self.topic, index, OFFSET_BEGINNING)
             consumer.assign([partition])

@@ -96,12 +96,13 @@ fn revert(host: &Host, out: &mut impl Write) -> Result<()> {
         return Ok(writeln!(out, "Nothing to revert.")?);
     }
     // A file that is gone belonged to a device that is gone.
-    let changes = originals.iter().filter_map(|(path, original)| {
-        host.locate(path).exists().then(|| Change {
-            path: path.clone(),
-            from: host.setting(path).unwrap_or_default(),
-            to: original.clone(),
-        })
+    let changes = originals
+        .iter()
+        .filter(|(path, _)| host.locate(path).exists());
+    let changes = changes.map(|(path, original)| Change {
+        path: path.clone(),
+        from: host.setting(path).unwrap_or_default(),
+        to: original.clone(),
     });
     let (failed, report) = write_all(host, &changes.collect::<Vec<_>>());
     originals.retain(|path, _| failed.contains(path));

@@ -18,12 +18,13 @@ use crate::runtime::{Call, within};
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub type Route = (ShardId, PartitionKey);
+type Answers<R> = Vec<Result<R, ApiError>>;
 
 /// Work that is under way on several shards. Dropping it cancels what has not been sequenced.
 pub struct Scatter<R> {
     /// For each job, the shard that has its answer.
     places: Vec<Result<ShardId, ApiError>>,
-    calls: Vec<Option<Call<Vec<Result<R, ApiError>>>>>,
+    calls: Vec<Option<Call<Answers<R>>>>,
 }
 
 /// What a coordinator tells a partition of a transaction.

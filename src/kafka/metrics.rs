@@ -10,13 +10,15 @@ use super::Front;
 use crate::model::ErrorCode;
 use crate::runtime::{Counter, Histogram, Report};
 
+type Refusals = (ApiKey, ErrorCode, Counter);
+
 #[derive(Default)]
 pub struct Metrics {
     pub received_bytes: Counter,
     pub sent_bytes: Counter,
     produce_latency: Histogram,
     latency: RefCell<BTreeMap<i16, (ApiKey, Histogram)>>,
-    errors: RefCell<BTreeMap<(i16, i16), (ApiKey, ErrorCode, Counter)>>,
+    errors: RefCell<BTreeMap<(i16, i16), Refusals>>,
     closures: RefCell<BTreeMap<&'static str, Counter>>,
 }
 

@@ -22,6 +22,9 @@ use rustc_hash::FxHashMap;
 use super::Shard;
 use crate::model::ShardId;
 
+/// The caller, and its number for the call.
+type CallId = (ShardId, u64);
+
 const CHANNEL_MESSAGES: usize = 256;
 
 type Value = Box<dyn Any + Send>;
@@ -124,7 +127,7 @@ pub(super) struct Mesh {
     /// Calls that this shard has made.
     awaited: RefCell<FxHashMap<u64, Awaited>>,
     /// Calls that this shard is answering. Dropping a task cancels it.
-    running: RefCell<FxHashMap<(ShardId, u64), Option<Task<()>>>>,
+    running: RefCell<FxHashMap<CallId, Option<Task<()>>>>,
 }
 
 impl Mesh {

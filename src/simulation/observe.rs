@@ -9,6 +9,9 @@ use super::wire::{self, Delivered, Reading};
 use crate::model::{ApiError, ErrorCode, Offset};
 use crate::partition::{FetchQuery, Partition, TimeQuery};
 
+/// The query, whether it was for committed records only, and the answer.
+type Lookup = (TimeQuery, bool, Option<(Offset, i64)>);
+
 /// A partition at one moment.
 pub struct View {
     pub floor: usize,
@@ -18,7 +21,7 @@ pub struct View {
     live_records: u64,
     records: BTreeMap<usize, Delivered>,
     samples: Vec<Sample>,
-    lookups: Vec<(TimeQuery, bool, Option<(Offset, i64)>)>,
+    lookups: Vec<Lookup>,
 }
 
 /// One fetch, and what it brought.

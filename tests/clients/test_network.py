@@ -10,11 +10,11 @@ from threading import Event
 
 import pytest
 from confluent_kafka.admin import AdminClient, NewTopic
+from network import three_nodes
 from soak.clients import Writer
 from soak.models import TOPICS
 
 from broker import eventually
-from network import three_nodes
 
 ROUNDS = int(os.environ.get("NETWORK_ROUNDS", "1"))
 WATCHED = "timed"
