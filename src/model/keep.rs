@@ -1,6 +1,7 @@
 //! The configs `whittle.keep` and `whittle.keep.by`, parsed.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
@@ -27,6 +28,33 @@ pub struct KeepRules {
     pub by: GroupBy,
     types: BTreeMap<Vec<u8>, Keep>,
     unlisted: Keep,
+}
+
+impl fmt::Display for Keep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::All => f.write_str("all"),
+            Self::First => f.write_str("first"),
+            Self::Newest(count) => count.fmt(f),
+        }
+    }
+}
+
+/// Names are escaped.
+impl fmt::Display for KeepRules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, keep) in &self.types {
+            write!(f, "{}:{keep},", name.escape_ascii())?;
+        }
+        let key = self.by.key.then(|| "key".to_owned());
+        let header = self
+            .by
+            .header
+            .iter()
+            .map(|name| format!("header:{}", name.escape_debug()));
+        let by = Vec::from_iter(key.into_iter().chain(header)).join(",");
+        write!(f, "*:{} by {by}", self.unlisted)
+    }
 }
 
 impl KeepRules {

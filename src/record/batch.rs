@@ -58,7 +58,7 @@ impl Batch {
     }
 
     pub fn verify_crc(&self) -> Result<(), BatchError> {
-        let crc = crc32c::crc32c(&self.bytes[BatchHeader::UNCHECKED_SIZE..]);
+        let crc = super::checksum(&self.bytes[BatchHeader::UNCHECKED_SIZE..]);
         (crc == self.header.crc)
             .then_some(())
             .ok_or(BatchError::Checksum)

@@ -124,7 +124,7 @@ impl BatchHeader {
         checked.put_i16(self.producer_epoch);
         checked.put_i32(self.base_sequence);
         checked.put_i32(self.record_count);
-        self.crc = crc32c::crc32c(&buffer[Self::UNCHECKED_SIZE..]);
+        self.crc = super::checksum(&buffer[Self::UNCHECKED_SIZE..]);
         let unchecked = self.unchecked_part(buffer.len());
         buffer[..Self::UNCHECKED_SIZE].copy_from_slice(&unchecked);
         buffer.into()

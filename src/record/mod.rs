@@ -4,6 +4,7 @@
 
 mod batch;
 mod builder;
+mod checksum;
 mod compression;
 mod control;
 mod header;
@@ -14,6 +15,7 @@ mod varint;
 
 pub use batch::{Batch, Edit, split};
 pub use builder::BatchBuilder;
+pub use checksum::checksum;
 pub use control::{control_outcome, gap_filler, read_transaction_end, transaction_end};
 pub use header::BatchHeader;
 pub use records::Record;

@@ -80,9 +80,6 @@ fn execute<F: Future>(core: usize, count: usize, work: F) -> Result<F::Output, L
     probe_io_uring().map_err(|error| refuse(error.to_string()))?;
     let executor = LocalExecutorBuilder::new(Placement::Fixed(core))
         .io_memory(REGISTERED_BYTES / count)
-        .spin_before_park(std::time::Duration::from_micros(
-            std::env::var("X_SPIN").map_or(0, |v| v.parse().unwrap()),
-        ))
         .make()
         .map_err(|error| refuse(error.to_string()))?;
     Ok(executor.run(work))

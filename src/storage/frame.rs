@@ -98,7 +98,8 @@ impl FrameHeader {
             .get(Self::SIZE..self.size_bytes())
             .is_some_and(|payload| {
                 let (head, body) = payload.split_at(self.head_size as usize);
-                crc32c::crc32c(head) == self.head_crc && crc32c::crc32c(body) == self.body_crc
+                crc32c::crc32c(head) == self.head_crc
+                    && crate::record::checksum(body) == self.body_crc
             })
     }
 }

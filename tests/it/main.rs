@@ -13,6 +13,7 @@ mod overload;
 mod process;
 mod protocol;
 mod security;
+mod stored;
 mod topics;
 mod transactions;
 mod versions;

@@ -28,7 +28,11 @@ impl Inspection {
         let (batch, markers) = match Entry::decode(frame) {
             Ok(Entry::Batch(batch, markers)) => (batch, markers),
             Ok(Entry::Command(command)) => return Ok(writeln!(out, "{}", describe(&command))?),
-            Ok(Entry::Members(members)) => return Ok(writeln!(out, "{members:?}")?),
+            Ok(Entry::Members(members)) => {
+                let [voters, learners] = [members.voters, members.learners]
+                    .map(|nodes| Vec::from_iter(nodes.iter().map(|node| node.0)));
+                return Ok(writeln!(out, "voters {voters:?}, learners {learners:?}")?);
+            }
             Ok(Entry::Empty) => return Ok(writeln!(out, "empty")?),
             Ok(Entry::Lost) => {
                 return Ok(writeln!(
@@ -115,7 +119,7 @@ pub fn describe(command: &Command) -> String {
         Command::SetRules { rules: None, .. } => "no rule".into(),
         Command::SetRules {
             rules: Some(rules), ..
-        } => format!("{:?}", rules.keep),
+        } => format!("whittle.keep={}", rules.keep),
         Command::Mature { below } => format!("min.compaction.lag.ms has passed, below {below}"),
         Command::ExpireTombstones { below } => format!("tombstones expire, below {below}"),
         Command::Clean(cleaning) => {
