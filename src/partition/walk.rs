@@ -9,7 +9,7 @@ use crate::lifetime::Verdict;
 use crate::model::{LogIndex, Offset};
 use crate::record::{Batch, Edit, MAX_INFLATED_BYTES, Record};
 use crate::runtime::Pacer;
-use crate::storage::{Frame, Frames, Seek, StorageError, StoredFrame};
+use crate::storage::{Courtesy, Frame, Frames, Seek, StorageError, StoredFrame};
 
 /// How far ahead the share of live records is judged.
 const SAMPLE: i64 = 1 << 14;
@@ -23,6 +23,7 @@ pub struct Walk<'a> {
     want_bytes: usize,
     frames: Frames,
     pacer: Pacer,
+    courtesy: Courtesy<'a>,
 }
 
 impl Walk<'_> {
@@ -63,6 +64,15 @@ impl Walk<'_> {
         self.next().await
     }
 
+    /// As [`Self::next`], for the cleaner, which nobody waits for.
+    pub async fn next_in_background(&mut self) -> Result<Option<StoredFrame>, StorageError> {
+        let frame = self.next().await?;
+        let size = frame.as_ref().map_or(0, |frame| frame.payload.len());
+        self.partition.shared.cleaner_read_bytes.add(size as u64);
+        self.courtesy.pace(size).await;
+        Ok(frame)
+    }
+
     fn lacks_live_record(&self) -> StorageError {
         StorageError::damaged(
             self.partition.log.dir(),
@@ -84,11 +94,7 @@ pub struct Needed<'a> {
 impl Needed<'_> {
     pub async fn next(&mut self) -> Result<Option<Frame>, StorageError> {
         let partition = self.settled.partition;
-        while let Some(frame) = self.settled.next_paced().await? {
-            partition
-                .shared
-                .cleaner_read_bytes
-                .add(frame.payload.len() as u64);
+        while let Some(frame) = self.settled.next_in_background().await? {
             if partition.verdict(&frame) == Verdict::AsStored {
                 return Ok(Some(frame.into()));
             }
@@ -132,6 +138,7 @@ impl Partition {
             want_bytes,
             frames: Frames::default(),
             pacer: Pacer::new(self.shared.scheduler()),
+            courtesy: Courtesy::new(&self.shared.store),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::{fs, io};
@@ -16,6 +17,7 @@ use super::lent;
 
 /// A read of this size is not copied.
 const LENT_BYTES: usize = 128 << 10;
+const FREED_AT_ONCE: u64 = 4 << 20;
 
 pub struct DirectDisk;
 
@@ -67,6 +69,7 @@ impl Disk for DirectDisk {
     fn remove<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
         blocking(path, |path| match fs::symlink_metadata(&path) {
             Ok(found) if found.is_dir() => fs::remove_dir_all(path),
+            Ok(found) if found.len() > FREED_AT_ONCE => remove_gradually(&path),
             Ok(_) => fs::remove_file(path),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             Err(error) => Err(error),
@@ -133,6 +136,26 @@ impl File for DmaFile {
     fn sync(&self) -> Io<'_, ()> {
         Box::pin(async { self.fdatasync().await.map_err(plain) })
     }
+}
+
+/// Freeing a whole segment at once keeps the disk from appends for as long as it takes to discard.
+fn remove_gradually(path: &Path) -> io::Result<()> {
+    let file = fs::OpenOptions::new().write(true).open(path);
+    fs::remove_file(path)?;
+    // It may have another name, which a repair or a backup gave it.
+    if let Ok(file) = file
+        && let Ok(found) = file.metadata()
+        && found.nlink() == 0
+    {
+        for size in (0..found.len().div_ceil(FREED_AT_ONCE)).rev() {
+            let started = std::time::Instant::now();
+            if file.set_len(size * FREED_AT_ONCE).is_err() {
+                break;
+            }
+            std::thread::sleep(started.elapsed());
+        }
+    }
+    Ok(())
 }
 
 fn blocking<T: Send + 'static>(

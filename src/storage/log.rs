@@ -209,6 +209,10 @@ impl Log {
             return Ok(());
         };
         let started = self.store.scheduler.uptime();
+        if frames.iter().any(|frame| frame.header.record_count > 0) {
+            let bytes = frames.iter().map(|frame| frame.header.size_bytes()).sum();
+            self.store.traffic.note_write(bytes, started);
+        }
         let written = writer
             .write(&self.store, frames, self.durable().index)
             .await?;

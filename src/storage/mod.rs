@@ -6,6 +6,7 @@
 pub mod blob;
 mod cache;
 mod checkpoint;
+mod courtesy;
 mod direct;
 mod disk;
 mod error;
@@ -26,6 +27,7 @@ mod store;
 mod survey;
 mod writer;
 
+pub use courtesy::Courtesy;
 pub use direct::DirectDisk;
 #[cfg(any(test, feature = "internals"))]
 pub use disk::Io;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::cache::Cache;
+use super::courtesy::Traffic;
 use super::{Access, Context, Disk, File, StorageError};
 use crate::runtime::{Counter, Histogram, Scheduler};
 
@@ -18,6 +19,7 @@ pub struct Store {
     pub(super) reads_ahead: Cell<usize>,
     /// Appended to some log, and not written yet.
     pub(super) queued_bytes: Cell<u64>,
+    pub(super) traffic: Traffic,
     free_bytes: Cell<u64>,
     pub stats: DiskStats,
 }
@@ -45,6 +47,7 @@ impl Store {
             cache: Cache::new(cache_bytes),
             reads_ahead: Cell::new(0),
             queued_bytes: Cell::new(0),
+            traffic: Traffic::default(),
             free_bytes: Cell::new(u64::MAX),
             stats: DiskStats::default(),
         });

@@ -115,7 +115,7 @@ impl Pass<'_> {
         let partition = self.partition;
         let seed = partition.state.borrow().lifetimes.seed();
         let mut walk = partition.walk(dirty.clone(), usize::MAX);
-        while let Some(frame) = walk.next_paced().await? {
+        while let Some(frame) = walk.next_in_background().await? {
             let header = self.header_of(&frame)?;
             if partition.state.borrow().is_committed_data(&header) {
                 partition.visit_live(&frame, &dirty, |_, record| {
@@ -159,7 +159,7 @@ impl Pass<'_> {
         };
         let mut has_data = FxHashSet::default();
         let mut walk = partition.walk(clean.clone(), usize::MAX);
-        while let Some(frame) = walk.next_paced().await? {
+        while let Some(frame) = walk.next_in_background().await? {
             let header = self.header_of(&frame)?;
             if header.control {
                 if !has_data.remove(&header.producer_id) && header.base_offset < old_below {
@@ -182,10 +182,6 @@ impl Pass<'_> {
     }
 
     fn header_of(&self, frame: &StoredFrame) -> Result<BatchHeader, StorageError> {
-        self.partition
-            .shared
-            .cleaner_read_bytes
-            .add(frame.payload.len() as u64);
         let batch = entry::batch_of(frame).map_err(|error| self.partition.unreadable(error))?;
         Ok(batch.header)
     }
