@@ -90,7 +90,7 @@ fn parse_frame_size(text: &str) -> Result<usize, String> {
 }
 
 pub fn parse_timeout(text: &str) -> Result<Duration, String> {
-    let allowed = Duration::from_millis(1)..=Duration::from_secs(366 * 24 * 60 * 60);
+    let allowed = Duration::from_millis(1)..=Duration::from_secs(100 * 366 * 24 * 60 * 60);
     let timeout = Some(parse_duration(text)?).filter(|it| allowed.contains(it));
-    timeout.ok_or("write a duration from 1ms to a year".into())
+    timeout.ok_or("write a duration from 1ms to 100 years".into())
 }
