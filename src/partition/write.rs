@@ -392,6 +392,11 @@ impl Partition {
         self: &Rc<Self>,
         sequenced: Result<(Ticket, T), ApiError>,
     ) -> impl Future<Output = Result<T, ApiError>> + use<T> {
+        // Without a lease, a newer leader may have taken what would make the write valid.
+        let sequenced = sequenced.map_err(|error| match error.code.is_retriable() {
+            true => error,
+            false => self.leader_epoch().err().unwrap_or(error),
+        });
         let partition = self.clone();
         async move {
             let (ticket, value) = sequenced?;

@@ -125,6 +125,27 @@ fn min_insync_replicas_holds_on_top_of_the_majority_and_the_metrics_say_why() {
 }
 
 #[test]
+fn a_leader_without_its_lease_refuses_no_write_for_good() {
+    let mut cluster = Cluster::start();
+    cluster.topic("t", 1, &[("min.insync.replicas", "1")]);
+    let leader = cluster.in_sync("t", ALL)[0].leader_id.0;
+    let mut wire = cluster.node(leader).connect();
+    // A successor could have given this offset out.
+    let marked = RawBatch::of_records(&[Record::new("k", "v").header("whittle.delete", "9")]);
+    let refusal = wire.produce("t", marked.seal());
+    assert_eq!(refusal.error_code, ResponseError::InvalidRecord.code());
+
+    for &id in ALL.iter().filter(|id| **id != leader) {
+        cluster.node(id).kill();
+    }
+    let try_elsewhere = ResponseError::NotLeaderOrFollower.code();
+    eventually("the lease is over", || {
+        wire.fetch("t", 0).error_code == try_elsewhere
+    });
+    assert_eq!(wire.produce("t", marked.seal()).error_code, try_elsewhere);
+}
+
+#[test]
 fn each_node_in_turn_may_lose_its_disk() {
     let mut cluster = Cluster::start();
     let topic = cluster.topic(
