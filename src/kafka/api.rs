@@ -109,6 +109,8 @@ pub static APIS: &[Api] = &[
     api!(UnregisterBroker, 0..=0, Prompt, replicas::unregister_broker),
     api!(DescribeTransactions, 0..=0, Survey, transaction_admin::describe_transactions),
     api!(ListTransactions, 0..=2, Survey, transaction_admin::list_transactions),
+    // It is refused, but librdkafka waits in silence for ever unless it is advertised.
+    api!(ConsumerGroupHeartbeat, 0..=1, Prompt, group_membership::refuse_new_protocol),
 ];
 
 /// The API of a request, before its body is read.

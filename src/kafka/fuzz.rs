@@ -44,7 +44,7 @@ fn read(input: &[u8]) -> Option<()> {
         DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest DescribeClusterRequest
         DescribeProducersRequest DescribeTransactionsRequest ListTransactionsRequest
         ElectLeadersRequest AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest
-        UnregisterBrokerRequest
+        UnregisterBrokerRequest ConsumerGroupHeartbeatRequest
     }
 }
 

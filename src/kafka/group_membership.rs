@@ -6,15 +6,16 @@ use bytes::Bytes;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{
-    HeartbeatRequest, HeartbeatResponse, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest,
-    LeaveGroupResponse, SyncGroupRequest, SyncGroupResponse,
+    ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, HeartbeatRequest,
+    HeartbeatResponse, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest, LeaveGroupResponse,
+    SyncGroupRequest, SyncGroupResponse,
 };
 use kafka_protocol::protocol::StrBytes;
 
 use super::coordinated::MAX_NAME_BYTES;
 use super::{Context, text};
 use crate::groups::{Groups, Identity, Join, MemberSummary, Profile, Protocol, Sync};
-use crate::model::ErrorCode;
+use crate::model::{ApiError, ErrorCode};
 use crate::security::Operation;
 
 pub fn identity(member: &str, instance: &Option<StrBytes>) -> Identity {
@@ -160,6 +161,18 @@ pub async fn heartbeat(context: &Context, request: HeartbeatRequest) -> Heartbea
         }
     };
     HeartbeatResponse::default().with_error_code(context.code(&outcome.await))
+}
+
+/// Answers as a Kafka does that has the protocol of KIP-848 turned off.
+pub async fn refuse_new_protocol(
+    context: &Context,
+    _: ConsumerGroupHeartbeatRequest,
+) -> ConsumerGroupHeartbeatResponse {
+    let message = "The consumer group protocol is not supported; set group.protocol=classic";
+    let refusal = ApiError::new(ErrorCode::UnsupportedVersion, message);
+    ConsumerGroupHeartbeatResponse::default()
+        .with_error_code(context.refuse(&refusal))
+        .with_error_message(Some(text(message)))
 }
 
 pub async fn leave_group(context: &Context, request: LeaveGroupRequest) -> LeaveGroupResponse {

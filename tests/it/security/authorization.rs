@@ -79,6 +79,7 @@ fn cases(api: ApiKey, v: i16, topic_id: Uuid) -> Vec<Case> {
     match api {
         // These versions are refused whoever sends them.
         ApiKey::Produce if v < 3 => vec![],
+        ApiKey::ConsumerGroupHeartbeat => vec![],
         ApiKey::Produce => {
             let batch = RawBatch::of(&["v"]);
             let plain = produce_request(TOPIC.1, 0, batch.seal());
