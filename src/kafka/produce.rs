@@ -16,7 +16,7 @@ use super::{Context, text};
 use crate::cluster::{Route, Scatter, Topic};
 use crate::lifetime::Marker;
 use crate::model::{ApiError, Codec, ErrorCode, Excerpt, PartitionName};
-use crate::partition::{Intake, Prepared, Produced, prepare};
+use crate::partition::{Intake, MAX_NAMED_RECORDS, Prepared, Produced, prepare};
 use crate::security::{Operation, Resource};
 
 /// A larger request of a version that is refused gets no answer.
@@ -41,6 +41,7 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
         context: &context,
         transactional_id: request.transactional_id.as_ref().map(|id| id.as_str()),
         grown_bytes: 0,
+        named_records: 0,
     };
     let metadata = context.cluster().metadata();
     let (mut shape, mut jobs) = (Shape::new(), Vec::new());
@@ -137,6 +138,7 @@ struct Checker<'a> {
     transactional_id: Option<&'a str>,
     /// The new buffers that the request's batches have been rewritten into.
     grown_bytes: usize,
+    named_records: usize,
 }
 
 impl Checker<'_> {
@@ -191,10 +193,14 @@ impl Checker<'_> {
             intake.max_inflated_bytes = limits.max_inflated_bytes;
             outcome = prepare(batch.clone(), &intake);
         }
-        let prepared = outcome.inspect_err(|error| {
+        let prepared = outcome.map_err(|mut error| {
             if error.code == ErrorCode::TopicAuthorizationFailed {
                 context.audit_denial(Operation::Delete, Resource::Topic(&topic.name));
             }
+            let room = MAX_NAMED_RECORDS.saturating_sub(self.named_records);
+            error.records = error.records.iter().copied().take(room.max(1)).collect();
+            self.named_records += error.records.len();
+            error
         })?;
         self.count_growth(prepared.size_bytes().saturating_sub(batch.len()))
             .await?;
@@ -270,7 +276,7 @@ fn refusal(
         && let Some(skipped) = front.refusal_log.admit(front.scheduler().uptime())
     {
         let (topic, client) = (Excerpt(topic), Excerpt(&context.client_id));
-        let (code, record, peer) = (error.code, error.record, context.peer);
+        let (code, record, peer) = (error.code, error.records.first(), context.peer);
         tracing::warn!(
             %topic, partition = index, record, ?code, %client, %peer, skipped,
             "refused a batch: {error}"
@@ -285,10 +291,11 @@ fn refusal(
         .with_base_offset(-1);
     if context.version >= 8 {
         response.error_message = Some(text(&error.message));
-        response.record_errors = Vec::from_iter(error.record.map(|record| {
+        let mut message = response.error_message.clone();
+        response.record_errors = Vec::from_iter(error.records.iter().map(|&record| {
             BatchIndexAndErrorMessage::default()
                 .with_batch_index(record)
-                .with_batch_index_error_message(response.error_message.clone())
+                .with_batch_index_error_message(message.take())
         }));
     }
     response

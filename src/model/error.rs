@@ -11,8 +11,8 @@ pub struct ApiError {
     pub code: ErrorCode,
     /// Text that came from a client stands in it escaped, so it is safe to log.
     pub message: Cow<'static, str>,
-    /// The record at fault, counted from 0 within its batch.
-    pub record: Option<i32>,
+    /// The records at fault, counted from 0 within their batch. The message is about the first.
+    pub records: Vec<i32>,
 }
 
 impl ApiError {
@@ -20,12 +20,12 @@ impl ApiError {
         Self {
             code,
             message: message.into(),
-            record: None,
+            records: Vec::new(),
         }
     }
 
     pub fn at_record(mut self, index: i32) -> Self {
-        self.record = Some(index);
+        self.records.push(index);
         self
     }
 }

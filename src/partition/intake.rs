@@ -6,6 +6,9 @@ use crate::lifetime::{Marker, MarkerScope, is_marker_header};
 use crate::model::{ApiError, ErrorCode, LogConfig, Offset, PartitionName};
 use crate::record::{Batch, BatchError, BatchHeader, Edit, MAX_INFLATED_BYTES, Record};
 
+/// How many records at fault the answer to a request names, beyond the first of each batch.
+pub const MAX_NAMED_RECORDS: usize = 1000;
+
 /// Where a batch is going, and who sends it.
 pub struct Intake<'a> {
     pub name: &'a PartitionName,
@@ -96,19 +99,34 @@ pub fn prepare(bytes: Bytes, intake: &Intake) -> Result<Prepared, ApiError> {
     };
     let (mut markers, mut keyless) = (Vec::new(), Vec::new());
     let mut max_timestamp = i64::MIN;
-    for (index, record) in (0..).zip(records.iter()) {
-        let record = record.map_err(refusal)?;
-        check_record(&record, index, intake)?;
+    let mut take = |record: &Record, index| {
+        check_record(record, index, intake)?;
         max_timestamp = max_timestamp.max(record.timestamp);
         let known = markers.len();
-        Marker::collect(&record, index, &scope, &mut markers)?;
+        Marker::collect(record, index, &scope, &mut markers)?;
         if config.compact && record.key.is_none() {
             if markers.len() == known {
                 return Err(needs_key(intake.name, index));
             }
             keyless.push(index);
         }
+        Ok(())
+    };
+    // Clients tell the records at fault from those that only shared their batch.
+    let mut fault: Option<ApiError> = None;
+    for (index, record) in (0..).zip(records.iter()) {
+        let Err(error) = take(&record.map_err(refusal)?, index) else {
+            continue;
+        };
+        match &mut fault {
+            None => fault = Some(error),
+            Some(first) if first.records.len() < MAX_NAMED_RECORDS => {
+                first.records.push(index as i32);
+            }
+            Some(_) => break,
+        }
     }
+    fault.map_or(Ok(()), Err)?;
     if let Some(marker) = markers.first().filter(|_| !intake.may_delete) {
         let message = format!("{marker}: a marker needs DELETE on {}", intake.name.topic);
         return Err(ApiError::new(ErrorCode::TopicAuthorizationFailed, message));

@@ -30,7 +30,7 @@ mod write;
 pub use fetch::{FetchQuery, Fetched};
 pub use handle::{Partition, PartitionSpec, PartitionStatus, directory_name, parse_directory_name};
 pub use inspect::Inspection;
-pub use intake::{Intake, Prepared, prepare};
+pub use intake::{Intake, MAX_NAMED_RECORDS, Prepared, prepare};
 pub use lookup::TimeQuery;
 pub use producers::ProducerSummary;
 pub use set::Partitions;

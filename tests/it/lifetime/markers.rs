@@ -166,6 +166,25 @@ fn a_refusal_names_the_header_the_cause_and_the_record_and_changes_nothing() {
 }
 
 #[test]
+fn a_refusal_names_every_record_at_fault_up_to_a_limit() {
+    let (broker, _) = start(&[("cleanup.policy", "compact")]);
+    let named = |records: &[Record]| {
+        let batch = RawBatch::of_records(records).seal();
+        let errors = broker.connect().produce("t", batch).record_errors;
+        Vec::from_iter(errors.iter().map(|error| error.batch_index))
+    };
+    let (keyless, bad_marker) = (Record::default, event("k").header(PURGE, "soon"));
+    assert_eq!(
+        named(&[keyless(), event("k"), bad_marker, keyless()]),
+        [0, 2, 3]
+    );
+    assert_eq!(
+        named(&Vec::from_iter((0..5000).map(|_| keyless()))).len(),
+        1000
+    );
+}
+
+#[test]
 fn markers_can_be_switched_off_and_on() {
     let (broker, topic) = start(&[]);
     send(&topic, events("a0 b1"));
