@@ -8,7 +8,8 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -93,3 +94,18 @@ class Broker:
     def create_topic(self, name: str, partitions: int = 1, config: dict[str, str] | None = None) -> None:
         admin = AdminClient({"bootstrap.servers": self.address, "log_level": 0})
         admin.create_topics([NewTopic(name, partitions, config=config or {})])[name].result(30)
+
+
+@contextmanager
+def cluster(home: Path, *flags: str) -> Iterator[list[Broker]]:
+    """Three nodes, all ready."""
+    nodes = [Broker(home / str(n)) for n in (1, 2, 3)]
+    peers = ",".join(f"{n}@{Broker(home).address}" for n in (1, 2, 3))
+    with ExitStack() as running:
+        for n, node in enumerate(nodes, 1):
+            node.home.mkdir()
+            node.flags = ("--node-id", str(n), "--peers", peers, *flags)
+            node.spawn()
+            running.callback(node.kill)
+        eventually(lambda: all(node.is_ready() for node in nodes), "the cluster forms")
+        yield nodes

@@ -5,13 +5,13 @@ import os
 import re
 import shutil
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from confluent_kafka import Producer
 
-from broker import ROOT, Broker, eventually, run
+from broker import ROOT, cluster, eventually, run
 
 HOME = Path(os.environ.get("KAFKA_HOME", ""))
 JAVA = ["java", "-XX:TieredStopAtLevel=1", "-cp", f"{HOME}/libs/*"]
@@ -80,15 +80,7 @@ def test_three_nodes_under_the_tools_for_topics_moves_and_elections(tmp_path):
         name, *arguments = line.split()
         return run(HOME / f"bin/kafka-{name}.sh", *arguments, "--bootstrap-server", nodes[0].address)
 
-    nodes = [Broker(tmp_path / str(n)) for n in (1, 2, 3)]
-    peers = ",".join(f"{n}@{Broker(tmp_path).address}" for n in (1, 2, 3))
-    with ExitStack() as running:
-        for n, node in enumerate(nodes, 1):
-            node.home.mkdir()
-            node.flags = ("--node-id", str(n), "--peers", peers)
-            node.spawn()
-            running.callback(node.kill)
-        eventually(lambda: all(node.is_ready() for node in nodes), "the cluster forms")
+    with cluster(tmp_path) as nodes:
         configs = "--config cleanup.policy=compact --config min.insync.replicas=2 --config min.compaction.lag.ms=60000"
         tool(f"topics --create --topic user-profiles --partitions 6 --replication-factor 3 {configs}")
         assert len(re.findall(r"Isr: \d,\d,\d", tool("topics --describe --topic user-profiles"))) == 6

@@ -6,12 +6,13 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from confluent_kafka.admin import AclBinding, AdminClient
 
-from broker import ROOT, Broker, run
+from broker import ROOT, Broker, cluster, run
 
 BUILD = ROOT / "target/librdkafka"
 LINES = (Path(__file__).parent / "librdkafka.txt").read_text().splitlines()
@@ -65,7 +66,12 @@ def test_librdkafka(runner, tmp_path, name, needs):
     flags = ["--default-partitions=4", f"--auto-create-topics={str(scenario == 'default').lower()}"]
     if {"acls", "denials"} & set(needs):
         flags += ["--acls", "--super-users=ANONYMOUS"]
-    with Broker(tmp_path, *flags) as broker:
+    with ExitStack() as running:
+        if "three-nodes" in needs:
+            nodes = running.enter_context(cluster(tmp_path, *flags))
+        else:
+            nodes = [running.enter_context(Broker(tmp_path, *flags))]
+        broker = nodes[0]
         if "denials" in needs:
             allow_all_but_what_is_denied(broker)
         (tmp_path / "test.conf").write_text(f"bootstrap.servers={broker.address}\n")
@@ -85,8 +91,8 @@ def test_librdkafka(runner, tmp_path, name, needs):
         with (tmp_path / "runner.log").open("wb") as log:
             done = subprocess.run(command, cwd=tmp_path, env=environment, stdout=log, stderr=log, check=False)
         printed = (tmp_path / "runner.log").read_text(errors="replace")
-        assert broker.process.poll() is None, "the broker has died"
+        assert all(node.process.poll() is None for node in nodes), "a broker has died"
     failures = "\n".join(re.findall(r"### Test .* failed at .*\n.*", printed))
     assert done.returncode == 0, failures or printed[-3000:]
-    assert re.search(rf"\| {name} +\| +PASSED", printed), "the runner skipped it"
+    assert re.search(rf" {name} +\| +PASSED", printed), "the runner skipped it"
     assert not part or re.search(rf"\[ do_test_{part}:.*PASS", printed), "the runner skipped that part"
