@@ -136,7 +136,10 @@ impl Partition {
         pacer: &mut Pacer,
     ) -> Result<(), StorageError> {
         match entry {
-            Entry::Batch(batch, markers) => self.settle_batch(frame, batch, markers).await?,
+            Entry::Batch(batch, markers) => {
+                self.settle_batch(frame, batch, markers).await?;
+                self.state.borrow_mut().show_settled(frame, markers);
+            }
             Entry::Command(Command::SetRules { rules, .. }) => {
                 self.state.borrow_mut().lifetimes.set_rules(rules.clone());
                 self.rebuild_key_index().await?;

@@ -141,19 +141,15 @@ impl State {
             self.producers.advance(producer, step, frame.append_time_ms);
         }
 
-        let mut visible_end = frame.end_offset();
         for marker in markers.iter().rev() {
             self.last_to_settle = frame.index;
             let own = base + i64::from(marker.record);
             if marker.deletes_carrier(own) {
                 self.lifetimes.hide_command(own);
-                if own + 1 == visible_end {
-                    visible_end = own;
-                }
             }
         }
-        if visible_end > base {
-            self.unheld_watermark = visible_end;
+        if let Some(end) = visible_end(frame, markers) {
+            self.unheld_watermark = end;
         }
         Ok(())
     }
@@ -254,6 +250,12 @@ impl State {
         }
     }
 
+    /// Shows a batch that was settled under no `first` rule, though a later one may be waiting.
+    pub fn show_settled(&mut self, frame: &FrameHeader, markers: &[Marker]) {
+        let end = visible_end(frame, markers).filter(|_| !has_first(self.lifetimes.rules()));
+        self.high_watermark = end.map_or(self.high_watermark, |end| end.max(self.high_watermark));
+    }
+
     /// Ends the work on one entry.
     pub fn publish(&mut self) {
         let may_drop =
@@ -272,6 +274,18 @@ impl State {
         self.transactions
             .forget_below(log_start.min(position.offset));
     }
+}
+
+/// The offset after a batch's last record that is not a pure command.
+fn visible_end(frame: &FrameHeader, markers: &[Marker]) -> Option<Offset> {
+    let mut end = frame.end_offset();
+    for marker in markers.iter().rev() {
+        let own = frame.base_offset + i64::from(marker.record);
+        if own + 1 == end && marker.deletes_carrier(own) {
+            end = own;
+        }
+    }
+    (end > frame.base_offset).then_some(end)
 }
 
 impl Position {

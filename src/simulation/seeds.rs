@@ -77,10 +77,14 @@ fn run_seeds(run: Workload, usual: Range<u64>, hazards: Hazards, events: &[Event
             let count = lines.iter().filter(|line| line.contains(words)).count();
             *counts.entry(event).or_insert(0) += count;
         }
-        failures.extend(failure.map(|message| format!("WHITTLE_SEEDS={seed}: {message}")));
+        if let Some(message) = failure {
+            // At once, since a long run may be cut short.
+            eprintln!("WHITTLE_SEEDS={seed}: {message}");
+            failures.push(seed);
+        }
     }
     println!("seeds {seeds:?}: {counts:#?}");
-    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+    assert!(failures.is_empty(), "these seeds failed: {failures:?}");
     if seeds == usual {
         assert!(
             !counts.values().any(|&count| count == 0),

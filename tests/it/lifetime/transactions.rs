@@ -11,8 +11,12 @@ struct Transaction(BaseProducer);
 impl Transaction {
     /// Leaves it open, with these records in the log.
     fn begin(broker: &Broker, topic: &Topic, records: &[Record]) -> Self {
+        Self::begin_as("writer", broker, topic, records)
+    }
+
+    fn begin_as(id: &str, broker: &Broker, topic: &Topic, records: &[Record]) -> Self {
         let settings = [
-            ("transactional.id", "writer"),
+            ("transactional.id", id),
             ("transaction.timeout.ms", "600000"),
         ];
         let producer: BaseProducer = broker.client_config(&settings).create().unwrap();
@@ -117,6 +121,18 @@ fn a_change_of_rule_keeps_its_place_behind_an_open_transaction() {
     assert_eq!(seen(&uncommitted(&topic)), "a0 a1");
     open.commit();
     assert_eq!(seen(&topic), "a0 a1 b3");
+}
+
+#[test]
+fn what_settles_under_no_rule_is_shown_while_a_first_rule_waits() {
+    let (broker, topic) = start(&[("whittle.keep", "first")]);
+    let earlier = Transaction::begin(&broker, &topic, &events("a0"));
+    alter(&broker, "--delete-config whittle.keep");
+    send(&topic, events("a1"));
+    let _later = Transaction::begin_as("other", &broker, &topic, &events("b2"));
+    alter(&broker, "--config whittle.keep=first");
+    earlier.commit();
+    assert_eq!(seen(&topic), "a0 a1");
 }
 
 #[test]
