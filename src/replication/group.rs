@@ -238,11 +238,16 @@ impl Group {
     }
 
     async fn watch_log(self: Rc<Self>) {
-        let mut seen = self.log.durable();
+        // An entry that replaces one that was cut off may differ from it in nothing but its term.
+        let tip = || {
+            let index = self.log.durable().index;
+            (index, self.log.term_at(index))
+        };
+        let mut seen = tip();
         while self.is_open() {
-            let is_news = || (self.log.durable() != seen || !self.is_open()).then_some(());
+            let is_news = || (tip() != seen || !self.is_open()).then_some(());
             self.log.progress.until(is_news).await;
-            seen = self.log.durable();
+            seen = tip();
             self.step(|core| self.note_durable(core));
         }
         self.step(|core| self.end_lead(core));
