@@ -17,8 +17,10 @@ const MAX_ALLOCATION_BYTES: u64 = 16 << 20;
 /// A write below this size is mostly padding, so the cache takes a copy of its frames instead.
 const SMALL_WRITE_BYTES: usize = 32 << 10;
 /// The first write to preallocated space also updates the file system's own records. A stream
-/// of small writes pays for that once, by writing this many zeros ahead of itself.
-const ZERO_AHEAD_BYTES: usize = 256 << 10;
+/// of small writes pays for that once, by writing zeros ahead of itself. Their number varies, since
+/// partitions that fill at one rate would otherwise all do it at the same moment.
+const MIN_ZERO_BYTES: usize = 64 << 10;
+const ZERO_SPREAD_BYTES: usize = 256 << 10;
 const SMALL_WRITES_BEFORE_ZEROING: u32 = 8;
 
 /// It has one write in flight at most. After an error it must not be used again.
@@ -102,7 +104,11 @@ impl Writer {
         let zero_ahead = self.small_writes > SMALL_WRITES_BEFORE_ZEROING
             && start + used.end as u64 > self.written_bytes
             && store.free_bytes() > MAX_ALLOCATION_BYTES * 64;
-        let size = (used.end + usize::from(zero_ahead) * ZERO_AHEAD_BYTES).next_multiple_of(BLOCK);
+        let zero_bytes = match zero_ahead {
+            true => MIN_ZERO_BYTES + store.scheduler.random() as usize % ZERO_SPREAD_BYTES,
+            false => 0,
+        };
+        let size = (used.end + zero_bytes).next_multiple_of(BLOCK);
         let end = start + size as u64;
         self.allocate(store, end).await?;
 
