@@ -18,12 +18,14 @@ use super::memory::OversizeTurn;
 use super::patience::Progress;
 use super::reply::Reply;
 use super::transport::{Close, Stream};
-use crate::runtime::{Reservation, Signal};
+use crate::runtime::{Pacer, Reservation, Signal};
 
 /// How many Produce requests of one connection may be under way.
 const MAX_PIPELINED: usize = 128;
 /// The kernel's limit on the slices of one write.
 const MAX_SLICES: usize = 1024;
+/// The kernel copies a write before it returns, and the shard does nothing else meanwhile.
+const MAX_WRITE_BYTES: usize = 256 << 10;
 
 /// Resolves to a request's answer, or to none if it asked for none.
 pub type Answer = LocalBoxFuture<'static, Result<Option<Reply>, Close>>;
@@ -116,7 +118,11 @@ impl Outlet {
         let (front, scheduler) = (&connection.front, connection.front.scheduler());
         let now = scheduler.uptime();
         let (mut progress, mut is_detached) = (Progress::new(now, now), false);
+        let mut pacer = Pacer::new(scheduler);
         loop {
+            if !batch.chunks.is_empty() {
+                pacer.pace().await;
+            }
             let patience = connection.patience();
             let step = async { poll_fn(|cx| batch.poll_step(cx, stream)).await.map(Some) };
             let timeout = async {
@@ -177,8 +183,13 @@ impl Batch {
             return stream.poll_flush(cx).map_ok(|()| 0);
         }
         let count = {
-            let slices = self.chunks.iter().take(MAX_SLICES);
-            let slices: SmallVec<[_; 8]> = slices.map(|chunk| IoSlice::new(chunk)).collect();
+            let mut room = MAX_WRITE_BYTES;
+            let slices = self.chunks.iter().take(MAX_SLICES).map_while(|chunk| {
+                let size = (room > 0).then(|| chunk.len().min(room))?;
+                room -= size;
+                Some(IoSlice::new(&chunk[..size]))
+            });
+            let slices: SmallVec<[_; 8]> = slices.collect();
             std::task::ready!(stream.poll_write_vectored(cx, &slices))?
         };
         if count == 0 {

@@ -86,7 +86,9 @@ impl Partition {
         fetched: &mut Fetched,
     ) -> Result<(), StorageError> {
         let limit = fetched.marks.limit(query.committed_only);
-        let mut walk = self.walk(query.offset..limit, query.max_bytes);
+        let mut walk = self
+            .walk(query.offset..limit, query.max_bytes)
+            .for_consumer();
         let (mut sent_end, mut sifted_bytes) = (query.offset, 0);
         let outcome = loop {
             let next = match sifted_bytes {

@@ -21,12 +21,19 @@ pub struct Walk<'a> {
     /// The offsets not yet passed.
     pub rest: Range<Offset>,
     want_bytes: usize,
+    is_for_consumer: bool,
     frames: Frames,
     pacer: Pacer,
     courtesy: Courtesy<'a>,
 }
 
 impl Walk<'_> {
+    /// Has its reads from disk give way to producers.
+    pub fn for_consumer(mut self) -> Self {
+        self.is_for_consumer = true;
+        self
+    }
+
     /// The next frame with a live record in range.
     pub async fn next(&mut self) -> Result<Option<StoredFrame>, StorageError> {
         loop {
@@ -47,11 +54,11 @@ impl Walk<'_> {
             let is_sparse =
                 self.partition.count_live(sample.clone()) * SPARSE < (sample.end - live) as u64;
             let want_bytes = if is_sparse { 0 } else { self.want_bytes };
-            self.frames = self
-                .partition
-                .log
-                .read(Seek::Offset(live), want_bytes)
-                .await?;
+            let (log, seek) = (&self.partition.log, Seek::Offset(live));
+            self.frames = match self.is_for_consumer {
+                true => log.read_courteously(seek, want_bytes).await?,
+                false => log.read(seek, want_bytes).await?,
+            };
             if self.frames.is_empty() && self.partition.is_live(live) {
                 return Err(self.lacks_live_record());
             }
@@ -66,6 +73,7 @@ impl Walk<'_> {
 
     /// As [`Self::next`], for the cleaner, which nobody waits for.
     pub async fn next_in_background(&mut self) -> Result<Option<StoredFrame>, StorageError> {
+        self.want_bytes = self.courtesy.read_bytes();
         let frame = self.next().await?;
         let size = frame.as_ref().map_or(0, |frame| frame.payload.len());
         self.partition.shared.cleaner_read_bytes.add(size as u64);
@@ -136,6 +144,7 @@ impl Partition {
             partition: self,
             rest: offsets,
             want_bytes,
+            is_for_consumer: false,
             frames: Frames::default(),
             pacer: Pacer::new(self.shared.scheduler()),
             courtesy: Courtesy::new(&self.shared.store),

@@ -1,12 +1,17 @@
-//! Has the cleaner give way to producers, at the disk and on the core.
+//! Has the cleaner, and consumers that read from disk, give way to producers.
 //!
-//! It runs flat out while nobody writes. While somebody does, it may go through a few bytes for
-//! each one written, so that it keeps up with any flood, and beyond that it takes a small share of the time.
+//! They run flat out while nobody writes. While somebody does, each kind may go through a few bytes
+//! for each one written, so that it keeps up with any flood, and beyond that it takes a share of the time.
 
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::Store;
+use futures_lite::future::or;
+use futures_util::FutureExt;
+
+use super::read::MAX_READ_BYTES;
+use super::{Frames, Log, Seek, StorageError, Store};
+use crate::runtime::Turn;
 
 /// Producers count as present for this long after a write.
 const PRESENCE: Duration = Duration::from_millis(200);
@@ -17,27 +22,99 @@ const SLICE: Duration = Duration::from_micros(200);
 const RESTS_PER_SLICE: u32 = 7;
 /// A slice that took longer was kept waiting by others.
 const LONGEST_SLICE: Duration = Duration::from_millis(2);
+/// An append that queues behind a read or a write of this size hardly notices.
+const SHORT_BYTES: usize = 128 << 10;
+const RESTS_PER_READ: u32 = 3;
+/// A consumer that has waited this long for its turn reads anyway, so that a crowd does not time out.
+const LONGEST_WAIT: Duration = Duration::from_millis(20);
 
 /// One shard's.
 #[derive(Default)]
 pub struct Traffic {
     present_until: Cell<Duration>,
-    credit_bytes: Cell<u64>,
+    cleaner: Credit,
+    consumers: Credit,
+    short_read: Turn,
+    next_read_at: Cell<Duration>,
+}
+
+/// The bytes that one kind of work may go through without resting.
+#[derive(Default)]
+struct Credit(Cell<u64>);
+
+impl Credit {
+    fn earn(&self, bytes: u64) {
+        (self.0).update(|credit| MAX_CREDIT_BYTES.max(bytes).min(credit + bytes));
+    }
+
+    /// Takes all of the bytes or none.
+    fn spend(&self, bytes: u64) -> bool {
+        let left = self.0.get().checked_sub(bytes);
+        left.inspect(|left| self.0.set(*left)).is_some()
+    }
 }
 
 impl Traffic {
     pub(super) fn note_write(&self, bytes: usize, now: Duration) {
         self.present_until.set(now + PRESENCE);
-        let earned = bytes as u64 * CREDIT_PER_BYTE;
-        (self.credit_bytes).update(|credit| MAX_CREDIT_BYTES.max(earned).min(credit + earned));
+        self.cleaner.earn(bytes as u64 * CREDIT_PER_BYTE);
+        self.consumers.earn(bytes as u64 * CREDIT_PER_BYTE);
     }
 
-    /// How long to rest after a slice of work that went through these bytes.
+    /// How long to rest after a slice of cleaning that went through these bytes.
     fn rest_after(&self, slice: Duration, bytes: u64, now: Duration) -> Option<Duration> {
-        let left = self.credit_bytes.get().checked_sub(bytes);
-        left.inspect(|left| self.credit_bytes.set(*left));
-        let must_rest = left.is_none() && now < self.present_until.get();
+        let must_rest = !self.cleaner.spend(bytes) && now < self.present_until.get();
         must_rest.then(|| slice.min(LONGEST_SLICE) * RESTS_PER_SLICE)
+    }
+
+    /// Whether a consumer may make a read of full size, and another ahead of it.
+    fn allows_long_reads(&self, now: Duration) -> bool {
+        now >= self.present_until.get() || self.consumers.0.get() >= 2 * MAX_READ_BYTES as u64
+    }
+
+    /// The most that the cleaner may ask of the disk at once, if it is ahead of producers.
+    pub(super) fn cleaner_limit(&self, now: Duration) -> Option<usize> {
+        let is_ahead = self.cleaner.0.get() < 2 * MAX_READ_BYTES as u64;
+        (is_ahead && now < self.present_until.get()).then_some(SHORT_BYTES)
+    }
+
+    fn note_short_read(&self, bytes: usize, took: Duration, now: Duration) {
+        if !self.consumers.spend(bytes as u64) {
+            let rest = took.min(LONGEST_SLICE) * RESTS_PER_READ;
+            self.next_read_at.set(now + rest);
+        }
+    }
+}
+
+impl Log {
+    /// As [`Self::read`], for a consumer. What is cached comes at once.
+    pub async fn read_courteously(
+        &self,
+        seek: Seek,
+        want_bytes: usize,
+    ) -> Result<Frames, StorageError> {
+        let (traffic, scheduler) = (&self.store.traffic, &self.store.scheduler);
+        let mut turn = None;
+        if !traffic.allows_long_reads(scheduler.uptime()) {
+            if let Some(frames) = self.cached(seek) {
+                return Ok(frames);
+            }
+            let overdue = scheduler.sleep(LONGEST_WAIT).map(|()| None);
+            turn = or(traffic.short_read.take().map(Some), overdue).await;
+        }
+        if turn.is_none() {
+            let (frames, disk_bytes) = self.read_counted(seek, want_bytes).await?;
+            traffic.consumers.spend(disk_bytes as u64);
+            return Ok(frames);
+        }
+        if let Some(rest) = traffic.next_read_at.get().checked_sub(scheduler.uptime()) {
+            scheduler.sleep(rest).await;
+        }
+        let (started, want_bytes) = (scheduler.uptime(), want_bytes.min(SHORT_BYTES));
+        let (frames, disk_bytes) = self.read_counted(seek, want_bytes).await?;
+        let now = scheduler.uptime();
+        traffic.note_short_read(disk_bytes, now - started, now);
+        Ok(frames)
     }
 }
 
@@ -55,6 +132,15 @@ impl<'a> Courtesy<'a> {
             slice_start: store.scheduler.uptime(),
             bytes: 0,
         }
+    }
+
+    /// How much to read at once.
+    pub fn read_bytes(&self) -> usize {
+        let limit = self
+            .store
+            .traffic
+            .cleaner_limit(self.store.scheduler.uptime());
+        limit.unwrap_or(usize::MAX)
     }
 
     /// Counts these bytes, and pauses or rests if the slice is used up.
@@ -85,5 +171,37 @@ mod tests {
         assert_eq!(traffic.rest_after(SLICE, 1000, now), None);
         assert_eq!(traffic.rest_after(SLICE, 1000, now), Some(7 * SLICE));
         assert_eq!(traffic.rest_after(SLICE, 1000, now + PRESENCE), None);
+    }
+
+    #[test]
+    fn the_cleaner_asks_little_of_the_disk_at_once_while_it_is_ahead_of_producers() {
+        let (traffic, now) = (Traffic::default(), Duration::from_secs(9));
+        assert_eq!(traffic.cleaner_limit(now), None);
+        traffic.note_write(300, now);
+        assert_eq!(traffic.cleaner_limit(now), Some(SHORT_BYTES));
+        assert_eq!(traffic.cleaner_limit(now + PRESENCE), None);
+        traffic.note_write(MAX_READ_BYTES, now);
+        assert_eq!(traffic.cleaner_limit(now), None);
+    }
+
+    #[test]
+    fn consumers_make_long_reads_unless_they_are_ahead_of_producers() {
+        let (traffic, now) = (Traffic::default(), Duration::from_secs(9));
+        assert!(traffic.allows_long_reads(now));
+        traffic.note_write(300, now);
+        assert!(!traffic.allows_long_reads(now));
+        assert!(traffic.allows_long_reads(now + PRESENCE));
+
+        traffic.note_short_read(1000, SLICE, now);
+        assert!(traffic.next_read_at.get() < now);
+        traffic.note_short_read(1000, SLICE, now);
+        assert_eq!(traffic.next_read_at.get(), now + RESTS_PER_READ * SLICE);
+
+        traffic.note_write(MAX_READ_BYTES, now);
+        assert!(traffic.rest_after(SLICE, 4 << 20, now).is_none());
+        assert!(
+            traffic.allows_long_reads(now),
+            "the cleaner took their credit"
+        );
     }
 }

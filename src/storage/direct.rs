@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use bytes::Bytes;
@@ -17,7 +18,10 @@ use super::lent;
 
 /// A read of this size is not copied.
 const LENT_BYTES: usize = 128 << 10;
-const FREED_AT_ONCE: u64 = 4 << 20;
+const FREED_AT_ONCE: u64 = 1 << 20;
+const RESTS_PER_FREEING: u32 = 3;
+/// A disk that takes this long is busy. Appends wait there anyway, and freeing must keep up with them.
+const SLOW_FREEING: Duration = Duration::from_millis(5);
 
 pub struct DirectDisk;
 
@@ -147,12 +151,17 @@ fn remove_gradually(path: &Path) -> io::Result<()> {
         && let Ok(found) = file.metadata()
         && found.nlink() == 0
     {
-        for size in (0..found.len().div_ceil(FREED_AT_ONCE)).rev() {
-            let started = std::time::Instant::now();
-            if file.set_len(size * FREED_AT_ONCE).is_err() {
+        let (mut size, mut step) = (found.len(), FREED_AT_ONCE);
+        while size > 0 {
+            size = size.saturating_sub(step);
+            let started = Instant::now();
+            if file.set_len(size).is_err() {
                 break;
             }
-            std::thread::sleep(started.elapsed());
+            match started.elapsed() {
+                took if took < SLOW_FREEING => std::thread::sleep(took * RESTS_PER_FREEING),
+                _ => step *= 2,
+            }
         }
     }
     Ok(())

@@ -7,7 +7,7 @@ use super::segment::Stretch;
 use super::{Context, FrameHeader, Frames, Log, Segment, StorageError, Summary};
 use crate::model::{LogIndex, Offset};
 
-const MAX_READ_BYTES: usize = 1 << 20;
+pub(super) const MAX_READ_BYTES: usize = 1 << 20;
 /// On one shard.
 const MAX_READS_AHEAD: usize = 4;
 /// Of one log.
@@ -49,11 +49,21 @@ impl Log {
     /// `want_bytes` is how much the caller means to go through. It sizes a read from disk, and
     /// decides whether to read ahead.
     pub async fn read(&self, seek: Seek, want_bytes: usize) -> Result<Frames, StorageError> {
+        Ok(self.read_counted(seek, want_bytes).await?.0)
+    }
+
+    /// As [`Self::read`], with about how many bytes it asked of the disk.
+    pub(super) async fn read_counted(
+        &self,
+        seek: Seek,
+        want_bytes: usize,
+    ) -> Result<(Frames, usize), StorageError> {
         loop {
             let Some(segment) = self.segment_for(seek) else {
-                return Ok(Frames::default());
+                return Ok(Default::default());
             };
             let cached = segment.chunks.borrow().find(seek);
+            let was_cached = cached.is_some();
             let (frames, end) = match cached {
                 Some(found) => found,
                 None => match Box::pin(self.load(&segment, seek, want_bytes)).await {
@@ -62,10 +72,11 @@ impl Log {
                     loaded => loaded?,
                 },
             };
-            if want_bytes >= MAX_READ_BYTES / 2 {
-                self.read_ahead(segment, end);
+            let mut disk_bytes = if was_cached { 0 } else { frames.size_bytes() };
+            if want_bytes >= MAX_READ_BYTES / 2 && self.read_ahead(segment, end) {
+                disk_bytes += MAX_READ_BYTES;
             }
-            return Ok(frames);
+            return Ok((frames, disk_bytes));
         }
     }
 
@@ -165,12 +176,13 @@ impl Log {
         Err(StorageError::damaged(&segment.path, start, cause))
     }
 
-    fn read_ahead(&self, segment: Rc<Segment>, position: u64) {
+    /// Says whether it started a read.
+    fn read_ahead(&self, segment: Rc<Segment>, position: u64) -> bool {
         let is_missing = |segment: &Segment, position| {
             position < segment.summary().size_bytes && !segment.chunks.borrow().holds(position)
         };
         if !is_missing(&segment, position) || self.store.reads_ahead.get() >= MAX_READS_AHEAD {
-            return;
+            return false;
         }
         self.note_use(&segment);
         let store = self.store.clone();
@@ -185,6 +197,7 @@ impl Log {
             }
             store.reads_ahead.update(|count| count - 1);
         }));
+        true
     }
 
     fn note_use(&self, segment: &Rc<Segment>) {

@@ -50,7 +50,9 @@ impl<'a> Rewrite<'a> {
     pub async fn push(&mut self, frame: Frame) -> Result<(), StorageError> {
         self.pending_bytes += frame.header.size_bytes();
         self.pending.push(frame);
-        if self.pending_bytes >= WRITE_BYTES {
+        let store = &self.log.store;
+        let limit = store.traffic.cleaner_limit(store.scheduler.uptime());
+        if self.pending_bytes >= limit.unwrap_or(WRITE_BYTES) {
             self.write_pending().await?;
         }
         Ok(())
