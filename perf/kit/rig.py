@@ -123,7 +123,8 @@ def each(brokers: Mapping[str, Broker], measure: Callable[[Broker], Figures]) ->
 
 def rdkafka_megabytes_per_second(tool: str, broker: Broker, topic: str, records: int) -> float:
     command: list[Word] = [tool, "-P", "-b", broker.bootstrap, "-t", topic, "-s", 1024]
-    command += ["-c", records, "-a", -1, "-q", "-X", "enable.idempotence=true"]
+    # The library's default. With the tool's own, of a second, it writes to one partition at a time.
+    command += ["-c", records, "-a", -1, "-q", "-X", "linger.ms=5"]
     text = output(command)
     found = re.findall(r"(\d+) delivered \(offset -?\d+, 0 failed\) in (\d+)ms", text)
     if not found or int(found[-1][0]) != records:

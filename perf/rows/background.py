@@ -11,6 +11,7 @@ from kit.results import Figures, Samples, Target
 from kit.rig import FLUSHING, KAFKA, WHITTLE, Rig, each
 
 from .row import row
+from .speed import LINGER
 
 DISTURBANCES = ("draining", "compacting", "deleting")
 
@@ -37,13 +38,15 @@ def disturbed(rig: Rig) -> Samples:
         bulk = ""
 
         def probe(disturb: Callable[[], object]) -> Figures:
-            flags: list[Word] = ["--subscriptions", 0, "--warm-up", "500ms"]
+            flags: list[Word] = ["--subscriptions", 0, "--warm-up", "500ms", "--linger", LINGER]
             with whittle.topic() as topic:
                 with whittle.bench_meanwhile(topic, "latency", *flags) as report:
                     time.sleep(0.6)
+                    started = time.monotonic()
                     disturb()
+                    seconds = time.monotonic() - started
                 latency = report["produce"]["latency_ms"]
-            return {"p50 ms": latency["p50"], "p99 ms": latency["p99"]}
+            return {"p50 ms": latency["p50"], "p99 ms": latency["p99"], "seconds": seconds}
 
         def undisturbed() -> Figures:
             nonlocal bulk

@@ -12,6 +12,9 @@ from kit.rig import FIO, FLUSHING, KAFKA, WHITTLE, Rig, each, rdkafka_megabytes_
 
 from .row import row
 
+# As in the OpenMessaging Benchmark's drivers for Kafka.
+LINGER = "1ms"
+
 
 def produce_flat_out(rig: Rig, broker: Broker, *flags: Word) -> Figures:
     with broker.topic() as topic:
@@ -19,13 +22,13 @@ def produce_flat_out(rig: Rig, broker: Broker, *flags: Word) -> Figures:
     return {"MB/s": report["produce"]["megabytes_per_second"]}
 
 
-def end_to_end(rig: Rig, name: str, brokers: Mapping[str, Broker], rate: int) -> Samples:
+def end_to_end(rig: Rig, name: str, brokers: Mapping[str, Broker], rate: int, linger: str = LINGER) -> Samples:
     reports: dict[str, list[Report]] = {contender: [] for contender in brokers}
 
     def measure(contender: str) -> Figures:
         broker = brokers[contender]
         with broker.topic() as topic:
-            report = broker.bench(topic, "latency", *rig.timed(1.5), "--rate", rate)
+            report = broker.bench(topic, "latency", *rig.timed(1.5), "--rate", rate, "--linger", linger)
         reports[contender].append(report)
         latency = report["consume"]["latency_ms"]
         return {"p50 ms": latency["p50"], "p99 ms": latency["p99"], "p99.9 ms": latency["p99_9"]}
@@ -123,6 +126,13 @@ def latency(rig: Rig) -> Samples:
     """end to end at 10,000 records a second"""
     with rig.whittle() as whittle:
         return end_to_end(rig, "latency", {WHITTLE: whittle, **rig.kafka()}, 10_000)
+
+
+@row(Target("p99 ms", FLUSHING, at_most=0.5), Target("p99.9 ms", FLUSHING, at_most=0.5))
+def unbatched(rig: Rig) -> Samples:
+    """the same, with each record sent as soon as it is due"""
+    with rig.whittle() as whittle:
+        return end_to_end(rig, "unbatched", {WHITTLE: whittle, **rig.kafka()}, 10_000, linger="0ms")
 
 
 @row(Target("MB/s", FLUSHING, at_least=2))
