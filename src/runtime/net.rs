@@ -8,14 +8,25 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::io::{PollState, PollableFd};
 
-/// Listens on `address`, or fails if anything else does. The result may move to any shard.
+/// The kernel lets go of a killed process's rings, and so of its ports, a moment after its death.
+const PORT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Listens on `address`, or fails if anything else keeps it. The result may move to any shard.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let listener = TcpListener::bind(address)?;
+    let deadline = Instant::now() + PORT_PATIENCE;
+    let listener = loop {
+        match TcpListener::bind(address) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            outcome => break outcome?,
+        }
+    };
     listener.set_nonblocking(true)?;
     // SAFETY: the descriptor is open. Listening again only sets the backlog, which the kernel
     // caps at net.core.somaxconn.
@@ -208,6 +219,16 @@ mod tests {
     fn a_port_in_use_is_refused() {
         let (_listener, address) = loopback();
         assert_eq!(bind(address).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+    }
+
+    #[test]
+    fn a_port_that_is_about_to_be_freed_is_waited_for() {
+        let (listener, address) = loopback();
+        std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_millis(50));
+            drop(listener);
+        });
+        assert_eq!(bind(address).unwrap().local_addr().unwrap(), address);
     }
 
     #[test]
