@@ -1,6 +1,7 @@
 """Keep rules and the key index, with 100-byte records in --memory 256MiB."""
 
 import time
+from contextlib import ExitStack
 from functools import partial
 
 from kit.brokers import Broker
@@ -94,12 +95,12 @@ def last_two(rig: Rig) -> Samples:
 def flood(rig: Rig) -> Samples:
     """a new consumer, after 10 million records that leave 1,000 survivors"""
     held = ("whittle.keep=1", "min.cleanable.dirty.ratio=1")
-    with (
-        rig.whittle(memory=MEMORY) as whittle,
-        whittle.topic(*held) as calm,
-        whittle.topic(*held) as unswept,
-        whittle.topic("whittle.keep=1", "min.cleanable.dirty.ratio=0.01") as swept,
-    ):
+    with rig.whittle(memory=MEMORY) as whittle, ExitStack() as stack:
+
+        def flooded(records: int, *configs: str) -> str:
+            topic = stack.enter_context(whittle.topic(*configs))
+            flood_of(whittle, topic, records)
+            return topic
 
         def read(topic: str) -> Figures:
             reports = [whittle.read(topic) for _ in range(9)]
@@ -110,9 +111,8 @@ def flood(rig: Rig) -> Samples:
             size = whittle.total(topic, "size_bytes") / 1e6
             return {"ms to read": seconds[4] * 1e3, "MB stored": size}
 
-        flood_of(whittle, calm, SURVIVORS)
-        for topic in (unswept, swept):
-            flood_of(whittle, topic, rig.scaled(10_000_000))
+        calm, unswept = flooded(SURVIVORS, *held), flooded(rig.scaled(10_000_000), *held)
+        swept = flooded(rig.scaled(10_000_000), "whittle.keep=1", "min.cleanable.dirty.ratio=0.01")
         wait_for("the sweep", lambda: whittle.total(swept, "backlog_bytes") == 0, pause=0.2)
         topics = {"never flooded": calm, "unswept": unswept, "swept": swept}
         return rig.alternate({name: partial(read, topic) for name, topic in topics.items()})
