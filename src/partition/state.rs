@@ -141,7 +141,7 @@ impl State {
             self.producers.advance(producer, step, frame.append_time_ms);
         }
 
-        for marker in markers.iter().rev() {
+        for marker in markers {
             self.last_to_settle = frame.index;
             let own = base + i64::from(marker.record);
             if marker.deletes_carrier(own) {

@@ -6,12 +6,9 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use futures_lite::future::or;
-use futures_util::FutureExt;
-
 use super::read::MAX_READ_BYTES;
 use super::{Frames, Log, Seek, StorageError, Store};
-use crate::runtime::Turn;
+use crate::runtime::{Turn, within};
 
 /// Producers count as present for this long after a write.
 const PRESENCE: Duration = Duration::from_millis(200);
@@ -67,15 +64,19 @@ impl Traffic {
         must_rest.then(|| slice.min(LONGEST_SLICE) * RESTS_PER_SLICE)
     }
 
+    /// Whether producers are present, and have not earned this kind of work two reads of full size.
+    fn is_ahead(&self, credit: &Credit, now: Duration) -> bool {
+        now < self.present_until.get() && credit.0.get() < 2 * MAX_READ_BYTES as u64
+    }
+
     /// Whether a consumer may make a read of full size, and another ahead of it.
     fn allows_long_reads(&self, now: Duration) -> bool {
-        now >= self.present_until.get() || self.consumers.0.get() >= 2 * MAX_READ_BYTES as u64
+        !self.is_ahead(&self.consumers, now)
     }
 
     /// The most that the cleaner may ask of the disk at once, if it is ahead of producers.
     pub(super) fn cleaner_limit(&self, now: Duration) -> Option<usize> {
-        let is_ahead = self.cleaner.0.get() < 2 * MAX_READ_BYTES as u64;
-        (is_ahead && now < self.present_until.get()).then_some(SHORT_BYTES)
+        self.is_ahead(&self.cleaner, now).then_some(SHORT_BYTES)
     }
 
     fn note_short_read(&self, bytes: usize, took: Duration, now: Duration) {
@@ -99,8 +100,7 @@ impl Log {
             if let Some(frames) = self.cached(seek) {
                 return Ok(frames);
             }
-            let overdue = scheduler.sleep(LONGEST_WAIT).map(|()| None);
-            turn = or(traffic.short_read.take().map(Some), overdue).await;
+            turn = within(scheduler, LONGEST_WAIT, traffic.short_read.take()).await;
         }
         if turn.is_none() {
             let (frames, disk_bytes) = self.read_counted(seek, want_bytes).await?;
