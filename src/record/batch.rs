@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::records::{self, Records};
-use super::{BatchError, BatchHeader, Record, compression};
+use super::{BatchError, BatchHeader, Record, compression, portable, varint};
 use crate::model::Codec;
 
 #[derive(Clone, Debug)]
@@ -64,6 +64,7 @@ impl Batch {
             .ok_or(BatchError::Checksum)
     }
 
+    /// The records of a batch that is already in a log.
     pub fn records(&self, max_inflated_bytes: usize) -> Result<Records, BatchError> {
         let stored = self.bytes.slice(BatchHeader::SIZE..);
         let bytes = match self.header.codec {
@@ -73,6 +74,25 @@ impl Batch {
         Ok(Records {
             header: self.header,
             bytes,
+            max_int_size: varint::MAX_LONG_SIZE,
+        })
+    }
+
+    /// The records of a batch from a producer, unless some consumer could not read them all.
+    #[cfg_attr(
+        not(test),
+        expect(dead_code, reason = "`intake::prepare` is to call it")
+    )]
+    pub fn produced_records(&self, max_inflated_bytes: usize) -> Result<Records, BatchError> {
+        let sent = self.bytes.slice(BatchHeader::SIZE..);
+        let bytes = match self.header.codec {
+            Codec::None => sent,
+            codec => portable::inflate(codec, &sent, max_inflated_bytes)?.into(),
+        };
+        Ok(Records {
+            header: self.header,
+            bytes,
+            max_int_size: varint::MAX_INT_SIZE,
         })
     }
 

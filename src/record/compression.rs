@@ -9,11 +9,12 @@ use crate::model::Codec;
 
 /// Java wraps snappy blocks in this header: a magic and two versions. librdkafka sends one bare block.
 const SNAPPY_HEADER: &[u8; 16] = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01";
-const SNAPPY_MAGIC_SIZE: usize = 8;
+pub(super) const SNAPPY_MAGIC: &[u8] = SNAPPY_HEADER.split_at(8).0;
 const SNAPPY_BLOCK_SIZE: usize = 32 << 10;
 /// Snappy's best case is a copy of 64 bytes written in 3.
 const SNAPPY_MAX_RATIO: usize = 22;
 
+/// Takes every form that may be in a log, which is more than a producer may send.
 pub fn inflate(codec: Codec, input: &[u8], limit: usize) -> Result<Vec<u8>, BatchError> {
     let guess = input.len().saturating_mul(4);
     match codec {
@@ -61,7 +62,11 @@ pub fn compress(codec: Codec, input: &[u8], mut out: Vec<u8>) -> Result<Vec<u8>,
 }
 
 /// Reads to the end, never holding room for more than one byte past `limit`.
-fn drain(mut reader: impl Read, guess: usize, limit: usize) -> Result<Vec<u8>, BatchError> {
+pub(super) fn drain(
+    mut reader: impl Read,
+    guess: usize,
+    limit: usize,
+) -> Result<Vec<u8>, BatchError> {
     let mut out = Vec::new();
     loop {
         let room = (out.len() * 3).max(guess).max(256);
@@ -92,7 +97,7 @@ fn inflate_snappy(input: &[u8], limit: usize) -> Result<Vec<u8>, BatchError> {
         let inflated = snap::raw::Decoder::new().decompress(block, &mut out[start..]);
         inflated.map(drop).map_err(failed)
     };
-    if input.starts_with(&SNAPPY_HEADER[..SNAPPY_MAGIC_SIZE]) {
+    if input.starts_with(SNAPPY_MAGIC) {
         let cut = || failed("a snappy block is cut off");
         let mut rest = input.get(SNAPPY_HEADER.len()..).ok_or_else(cut)?;
         while !rest.is_empty() {
@@ -108,6 +113,6 @@ fn inflate_snappy(input: &[u8], limit: usize) -> Result<Vec<u8>, BatchError> {
     Ok(out)
 }
 
-fn failed(cause: impl ToString) -> BatchError {
+pub(super) fn failed(cause: impl ToString) -> BatchError {
     BatchError::Codec(cause.to_string())
 }

@@ -8,6 +8,7 @@ mod checksum;
 mod compression;
 mod control;
 mod header;
+mod portable;
 mod records;
 #[cfg(test)]
 mod tests;

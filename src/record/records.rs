@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 
-use super::{BatchError, BatchHeader, varint};
+use super::varint::{self, MAX_LONG_SIZE};
+use super::{BatchError, BatchHeader};
 use crate::model::Offset;
 
 /// A header's name and value.
@@ -13,6 +14,8 @@ pub type Header<'a> = (&'a [u8], Option<&'a [u8]>);
 pub struct Records {
     pub(super) header: BatchHeader,
     pub(super) bytes: Bytes,
+    /// The most bytes that a length, a count or an offset may be padded to.
+    pub(super) max_int_size: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +40,7 @@ impl Records {
                 (false, true) => return None,
                 (false, false) => "the batch holds more than the records that it counts",
                 (true, true) => "the batch holds fewer records than it counts",
-                (true, false) => match Record::take(&mut rest, &self.header) {
+                (true, false) => match Record::take(&mut rest, &self.header, self.max_int_size) {
                     Some(record) => {
                         left -= 1;
                         return Some(Ok(record));
@@ -53,17 +56,17 @@ impl Records {
 
 impl<'a> Record<'a> {
     #[inline(always)]
-    fn take(input: &mut &'a [u8], batch: &BatchHeader) -> Option<Self> {
+    fn take(input: &mut &'a [u8], batch: &BatchHeader, int_size: usize) -> Option<Self> {
         let start = *input;
-        let (_attributes, mut body) = varint::take_bytes(input)??.split_first()?;
-        let timestamp_delta = varint::take(&mut body)?;
-        let offset_delta = varint::take(&mut body)?;
-        let key = varint::take_bytes(&mut body)?;
-        let value = varint::take_bytes(&mut body)?;
-        let header_count = u32::try_from(varint::take(&mut body)?).ok()?;
+        let (_attributes, mut body) = varint::take_bytes(input, int_size)??.split_first()?;
+        let timestamp_delta = varint::take(&mut body, MAX_LONG_SIZE)?;
+        let offset_delta = varint::take(&mut body, int_size)?;
+        let key = varint::take_bytes(&mut body, int_size)?;
+        let value = varint::take_bytes(&mut body, int_size)?;
+        let header_count = u32::try_from(varint::take(&mut body, int_size)?).ok()?;
         let headers = body;
         for _ in 0..header_count {
-            take_header(&mut body)?;
+            take_header(&mut body, int_size)?;
         }
         body.is_empty().then(|| Self {
             offset: batch.base_offset + offset_delta,
@@ -81,13 +84,16 @@ impl<'a> Record<'a> {
 
     pub fn headers(&self) -> impl Iterator<Item = Header<'a>> + use<'a> {
         let mut rest = self.headers;
-        std::iter::from_fn(move || take_header(&mut rest))
+        std::iter::from_fn(move || take_header(&mut rest, MAX_LONG_SIZE))
     }
 }
 
 #[inline]
-fn take_header<'a>(input: &mut &'a [u8]) -> Option<Header<'a>> {
-    Some((varint::take_bytes(input)??, varint::take_bytes(input)?))
+fn take_header<'a>(input: &mut &'a [u8], int_size: usize) -> Option<Header<'a>> {
+    Some((
+        varint::take_bytes(input, int_size)??,
+        varint::take_bytes(input, int_size)?,
+    ))
 }
 
 /// Appends one record, whose offset and timestamp count from those of `batch`.
@@ -128,13 +134,13 @@ pub(super) fn put_without(out: &mut Vec<u8>, record: &Record, drop: fn(&[u8]) ->
     let kept = || record.headers().filter(|(name, _)| !drop(name));
     // Everything up to the value's end stays as it is.
     let mut body = record.encoded;
-    varint::take(&mut body);
+    varint::take(&mut body, MAX_LONG_SIZE);
     let mut rest = body.get(1..).unwrap_or_default();
     for _delta in 0..2 {
-        varint::take(&mut rest);
+        varint::take(&mut rest, MAX_LONG_SIZE);
     }
     for _key_and_value in 0..2 {
-        varint::take_bytes(&mut rest);
+        varint::take_bytes(&mut rest, MAX_LONG_SIZE);
     }
     let front = &body[..body.len() - rest.len()];
     let mut headers = Vec::new();
