@@ -4,6 +4,7 @@ mod broker_config;
 mod cluster_config;
 mod codec;
 mod error;
+mod format_level;
 mod ids;
 mod keep;
 mod log_config;
@@ -16,6 +17,7 @@ pub use broker_config::{BrokerConfig, Endpoint, Limits, Listener};
 pub use cluster_config::ClusterConfig;
 pub use codec::Codec;
 pub use error::{ApiError, ErrorCode, Excerpt};
+pub use format_level::FormatLevel;
 pub use ids::{
     LeaderEpoch, LogIndex, NodeId, Offset, PartitionKey, PartitionName, Producer, ShardId, TopicId,
 };

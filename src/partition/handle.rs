@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::catch_up::CatchingUp;
 use super::checkpoint::{self, Checkpoints};
@@ -22,7 +23,7 @@ use crate::runtime::{Signal, Turn};
 use crate::storage::{Log, StorageError};
 
 /// The same fault is logged this often at most.
-const COMPLAINT_INTERVAL_MS: i64 = 10_000;
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct PartitionSpec {
@@ -67,7 +68,8 @@ pub struct Partition {
     /// Set once a read has met damage. The rest of the partition is still served.
     pub(super) is_damaged: Cell<bool>,
     tasks: Cell<usize>,
-    last_complaint_ms: Cell<Option<i64>>,
+    /// An uptime.
+    last_complaint: Cell<Option<Duration>>,
 }
 
 impl Partition {
@@ -109,7 +111,7 @@ impl Partition {
             changed: Signal::default(),
             is_damaged: Cell::new(false),
             tasks: Cell::new(0),
-            last_complaint_ms: Cell::new(None),
+            last_complaint: Cell::new(None),
         });
         if let Err(error) = partition.apply_committed().await {
             partition.close().await;
@@ -245,10 +247,10 @@ impl Partition {
         if error.is_fault() {
             self.shared.storage_errors.add(1);
             let is_news = error.is_damage() && !self.is_damaged.replace(true);
-            let now_ms = self.shared.now_ms();
-            let is_recent = |last: i64| (now_ms - last).abs() < COMPLAINT_INTERVAL_MS;
-            if is_news || !self.last_complaint_ms.get().is_some_and(is_recent) {
-                self.last_complaint_ms.set(Some(now_ms));
+            let now = self.shared.scheduler().uptime();
+            let is_recent = |last| now < last + COMPLAINT_INTERVAL;
+            if is_news || !self.last_complaint.get().is_some_and(is_recent) {
+                self.last_complaint.set(Some(now));
                 tracing::error!(partition = %self.name, "{error}");
             }
         }

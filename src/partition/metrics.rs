@@ -10,8 +10,7 @@ impl Partitions {
         let (shared, store) = (&self.shared, &self.shared.store);
         let labels = [("shard", shard)];
         let (mut size, mut backlog, mut key_index, mut damaged, mut offline) = (0, 0, 0, 0, 0);
-        let (now_ms, slots) = (shared.now_ms(), self.slots.borrow());
-        let mut oldest_ended_ms = now_ms;
+        let (slots, mut ended_age_ms) = (self.slots.borrow(), 0);
         for slot in slots.values() {
             let failure = slot.failure().filter(StorageError::is_fault);
             let has_bad_reads = slot.partition().is_some_and(|p| p.is_damaged.get());
@@ -20,12 +19,13 @@ impl Partitions {
             let Some(partition) = slot.partition() else {
                 continue;
             };
+            let now_ms = partition.clock().now_ms;
             key_index += partition.keys.size_on_disk();
             for load in partition.segment_loads() {
                 size += load.summary.size_bytes;
                 backlog += load.dead_bytes();
-                oldest_ended_ms =
-                    oldest_ended_ms.min(load.summary.dirty_since_ms.unwrap_or(now_ms));
+                let since_ms = load.summary.dirty_since_ms.unwrap_or(now_ms);
+                ended_age_ms = ended_age_ms.max(now_ms.saturating_sub(since_ms));
             }
         }
 
@@ -59,7 +59,7 @@ impl Partitions {
         gauge(
             "whittle_oldest_ended_record_age_seconds",
             "How long ago the oldest record that is still on disk ended.",
-            (now_ms - oldest_ended_ms) as u64 / 1000,
+            ended_age_ms as u64 / 1000,
         );
         gauge(
             "whittle_cache_bytes",

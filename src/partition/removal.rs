@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::io::ErrorKind;
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::Partitions;
 use super::handle::{directory_name, parse_directory_name};
@@ -12,13 +13,14 @@ use crate::storage::{Context, StorageError};
 
 /// Ends the name of a directory that is being deleted.
 const CONDEMNED: &str = ".deleted";
-const RETRY_MS: i64 = 2_000;
+const RETRY: Duration = Duration::from_secs(2);
 
 /// The deletions that have failed. Their records have ended, so they cannot wait for a restart.
 #[derive(Default)]
 pub struct Leavings {
     keys: RefCell<Vec<PartitionKey>>,
-    retry_at_ms: Cell<i64>,
+    /// An uptime.
+    retry_at: Cell<Duration>,
     /// No partition is opened meanwhile, since it may be one of these, moved back.
     pub retrying: Turn,
 }
@@ -67,16 +69,17 @@ impl Partitions {
         if let Err(error) = outcome {
             tracing::warn!("{error}; trying again");
             self.leavings.keys.borrow_mut().push(key);
-            self.leavings
-                .retry_at_ms
-                .set(self.shared.now_ms() + RETRY_MS);
+            let now = self.shared.scheduler().uptime();
+            self.leavings.retry_at.set(now + RETRY);
         }
         self.shared.store.measure_free_space();
     }
 
     pub(super) fn retry_deletions(self: &Rc<Self>) {
         let leavings = &self.leavings;
-        if leavings.keys.borrow().is_empty() || self.shared.now_ms() < leavings.retry_at_ms.get() {
+        if leavings.keys.borrow().is_empty()
+            || self.shared.scheduler().uptime() < leavings.retry_at.get()
+        {
             return;
         }
         let (partitions, keys) = (self.clone(), leavings.keys.take());

@@ -7,18 +7,18 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 
-use super::cleaner::{Cleaner, TICK_MS};
+use super::cleaner::{Cleaner, TICK};
 use super::handle::refusal;
 use super::removal::Leavings;
 use super::shared::{Resources, Shared};
 use super::{Partition, PartitionSpec};
-use crate::model::{ApiError, ErrorCode, NodeId, PartitionKey};
+use crate::model::{ApiError, ErrorCode, FormatLevel, NodeId, PartitionKey};
 use crate::replication::{Assignment, Envelope, Replication};
 use crate::runtime::{Pacer, Turn};
 use crate::storage::StorageError;
 
 /// How long a partition stays down after an I/O error, before it is recovered again.
-const REOPEN_MS: i64 = 1_000;
+const REOPEN: Duration = Duration::from_secs(1);
 const MAX_QUEUED_BYTES: u64 = 16 << 20;
 const CLOSES_AT_ONCE: usize = 32;
 
@@ -41,7 +41,8 @@ pub(super) struct Slot {
     replica: RefCell<Option<(Rc<Replication>, Assignment)>>,
     /// Opening, closing and removing take turns.
     changing: Turn,
-    reopen_at_ms: Cell<i64>,
+    /// An uptime.
+    reopen_at: Cell<Duration>,
 }
 
 impl Slot {
@@ -94,6 +95,12 @@ impl Partitions {
         self.open_slot(spec, Some((host.clone(), assignment))).await;
     }
 
+    /// Lets the partitions use what every node of the cluster can now read.
+    pub fn raise_format_level(&self, level: FormatLevel) {
+        let current = &self.shared.store.format_level;
+        current.update(|current| current.max(level));
+    }
+
     /// Takes what the partition's replica on another node has sent.
     pub fn receive(&self, from: NodeId, envelope: Envelope) {
         let slot = self.slots.borrow().get(&envelope.key).cloned();
@@ -118,7 +125,7 @@ impl Partitions {
                     current: RefCell::new(Err(StorageError::Closed)),
                     replica: RefCell::default(),
                     changing: Turn::default(),
-                    reopen_at_ms: Cell::new(0),
+                    reopen_at: Cell::default(),
                 })
             })
             .clone();
@@ -164,7 +171,8 @@ impl Partitions {
             Ok(_) => {}
         }
         self.shared.storage_errors.add(u64::from(opened.is_err()));
-        slot.reopen_at_ms.set(self.shared.now_ms() + REOPEN_MS);
+        slot.reopen_at
+            .set(self.shared.scheduler().uptime() + REOPEN);
         slot.current.replace(opened).ok();
     }
 
@@ -217,8 +225,7 @@ impl Partitions {
                 .upgrade()
                 .filter(|partitions| !partitions.is_closed.get())
         };
-        let tick = Duration::from_millis(TICK_MS as u64);
-        while let Some(sleep) = open().map(|partitions| partitions.shared.scheduler().sleep(tick)) {
+        while let Some(sleep) = open().map(|partitions| partitions.shared.scheduler().sleep(TICK)) {
             sleep.await;
             if let Some(partitions) = open() {
                 partitions.tick().await;
@@ -227,7 +234,7 @@ impl Partitions {
     }
 
     async fn tick(self: &Rc<Self>) {
-        let (shared, now_ms) = (&self.shared, self.shared.now_ms());
+        let (shared, uptime) = (&self.shared, self.shared.scheduler().uptime());
         self.watch_free_space();
         self.retry_deletions();
         let mut open = Vec::with_capacity(self.slots.borrow().len());
@@ -235,9 +242,9 @@ impl Partitions {
             match slot.failure() {
                 None => open.extend(slot.partition()),
                 Some(StorageError::Io { .. } | StorageError::Replaced)
-                    if now_ms >= slot.reopen_at_ms.get() =>
+                    if uptime >= slot.reopen_at.get() =>
                 {
-                    slot.reopen_at_ms.set(i64::MAX);
+                    slot.reopen_at.set(Duration::MAX);
                     self.reopen(slot.clone());
                 }
                 Some(_) => {}
@@ -249,7 +256,7 @@ impl Partitions {
         let mut pacer = Pacer::new(shared.scheduler());
         for some in open.chunks(32) {
             some.iter()
-                .for_each(|partition| self.cleaner.look_at(partition, now_ms));
+                .for_each(|partition| self.cleaner.look_at(partition, uptime));
             pacer.pace().await;
         }
     }

@@ -322,7 +322,7 @@ impl Partition {
             term: self.writing_epoch()?,
             base_offset: tip.end_offset,
             offset_count,
-            append_time_ms: self.shared.now_ms().max(tip.append_time_ms),
+            append_time_ms: self.clock().now_ms,
             max_timestamp: -1,
             ..FrameHeader::default()
         })

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use super::cache::Cache;
 use super::courtesy::Traffic;
 use super::{Access, Context, Disk, File, StorageError};
+use crate::model::FormatLevel;
 use crate::runtime::{Counter, Histogram, Scheduler};
 
 /// Lives on one shard.
@@ -21,6 +22,8 @@ pub struct Store {
     pub(super) queued_bytes: Cell<u64>,
     pub(super) traffic: Traffic,
     free_bytes: Cell<u64>,
+    /// Nothing above it may go into a log or to a peer.
+    pub format_level: Cell<FormatLevel>,
     pub stats: DiskStats,
 }
 
@@ -49,6 +52,7 @@ impl Store {
             queued_bytes: Cell::new(0),
             traffic: Traffic::default(),
             free_bytes: Cell::new(u64::MAX),
+            format_level: Cell::default(),
             stats: DiskStats::default(),
         });
         store.measure_free_space();

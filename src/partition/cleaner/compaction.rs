@@ -150,8 +150,8 @@ impl Pass<'_> {
     async fn sift_clean(&mut self, clean: Range<Offset>) -> Result<(), Setback> {
         let partition = self.partition;
         let horizon_ms = partition
-            .shared
-            .now_ms()
+            .clock()
+            .now_ms
             .saturating_sub(partition.config().delete_retention_ms);
         let (seed, old_below) = {
             let lifetimes = &partition.state.borrow().lifetimes;
@@ -218,7 +218,7 @@ impl Pass<'_> {
             };
             partition
                 .upkeep
-                .note_ending(partition.shared.now_ms().saturating_sub(waited_ms));
+                .note_ending(partition.clock().now_ms.saturating_sub(waited_ms));
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! What time ends: retention, the compaction lag, tombstones and idle producers.
 
-use super::{Clock, Setback, TICK_MS};
+use super::{Clock, Setback, TICK};
 use crate::lifetime::Rules;
 use crate::model::{ApiError, LogConfig, Offset};
 use crate::partition::Partition;
@@ -42,11 +42,11 @@ impl Partition {
             self.command(command).await?;
         }
         if self.is_search_due(Search::Mature, &config, clock) {
-            self.upkeep.searched_at_ms[Search::Mature as usize].set(clock.now_ms);
+            self.upkeep.search_at[Search::Mature as usize].set(clock.uptime + TICK);
             self.mature().await?;
         }
         if self.is_search_due(Search::Tombstones, &config, clock) {
-            self.upkeep.searched_at_ms[Search::Tombstones as usize].set(clock.now_ms);
+            self.upkeep.search_at[Search::Tombstones as usize].set(clock.uptime + TICK);
             let horizon_ms = clock.now_ms.saturating_sub(config.delete_retention_ms);
             let below = self.log.offset_after_time(horizon_ms).await?;
             let first = self.state.borrow().lifetimes.first_tombstone();
@@ -64,8 +64,8 @@ impl Partition {
             return Ok(());
         }
         let horizon_ms = self
-            .shared
-            .now_ms()
+            .clock()
+            .now_ms
             .saturating_sub(config.min_compaction_lag_ms);
         let below = self.log.offset_after_time(horizon_ms).await;
         let below = below.map_err(|error| self.complain(error))?;
@@ -96,8 +96,8 @@ impl Partition {
             return false;
         };
         let since_ms = self.log.appended_no_sooner_than(oldest);
-        let searched_at_ms = self.upkeep.searched_at_ms[search as usize].get();
-        clock.has_passed(since_ms, wait_ms) && clock.has_passed(searched_at_ms, TICK_MS)
+        let search_at = self.upkeep.search_at[search as usize].get();
+        clock.has_passed(since_ms, wait_ms) && clock.has_reached(search_at)
     }
 
     /// A command that is due and needs no search. Applying it makes it due no more.
@@ -146,17 +146,16 @@ impl Partition {
         let mut size_bytes: u64 = kept.clone().map(|summary| summary.size_bytes).sum();
         for summary in kept {
             size_bytes -= summary.size_bytes;
-            // A timestamp from the far future counts as the time of its arrival.
-            let newest_ms = match summary.max_timestamp {
-                ..0 => summary.last_batch_ms,
-                timestamp => timestamp.min(summary.last_batch_ms),
-            };
+            let (newest_ms, arrival_ms) = (summary.max_timestamp, summary.last_batch_ms);
             let is_too_much = config
                 .retention_bytes
                 .is_some_and(|limit| size_bytes >= limit);
             let mut is_too_old = |limit: i64| {
-                clock.has_passed(newest_ms, limit)
-                    && clock.has_passed(summary.last_batch_ms, limit.min(BACKFILL_GRACE_MS))
+                // A timestamp from the far future counts as the time of its arrival.
+                clock.has_surely_passed(arrival_ms, limit)
+                    || newest_ms >= 0
+                        && clock.has_passed_by_day(newest_ms, limit)
+                        && clock.has_passed(arrival_ms, limit.min(BACKFILL_GRACE_MS))
             };
             if !(is_too_much || config.retention_ms.is_some_and(&mut is_too_old)) {
                 break;

@@ -3,13 +3,16 @@
 //! Only a leader decides that records end, and it appends each decision as a command. Every
 //! replica seals, sweeps, merges and checkpoints its own files.
 
+mod clock;
 mod compaction;
 mod expiry;
 mod queue;
 mod sweep;
 
 use std::cell::Cell;
+use std::time::Duration;
 
+use clock::{Clock, LogClock};
 pub use queue::Cleaner;
 
 use super::Partition;
@@ -17,9 +20,10 @@ use crate::model::{ApiError, Offset};
 use crate::storage::StorageError;
 
 /// How often each partition is asked whether anything is due.
-pub const TICK_MS: i64 = 500;
+const TICK_MS: i64 = 500;
+pub const TICK: Duration = Duration::from_millis(TICK_MS as u64);
 /// Files that were not used for this long, or up to twice that, are closed.
-const REST_MS: i64 = 30_000;
+const REST: Duration = Duration::from_secs(30);
 
 /// Kinds of work. Each has its own queue, so that a long job holds up no deadline of another kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,53 +39,31 @@ impl Chore {
     const ALL: [Self; 4] = [Self::Tend, Self::Sweep, Self::Compact, Self::MergeKeys];
 }
 
-/// One partition's notes on its background work.
+/// One partition's notes on its background work. A `Duration` is an uptime.
 #[derive(Default)]
 pub struct Upkeep {
+    clock: LogClock,
     /// Nothing is due before this, unless the partition changes.
-    next_look_ms: Cell<i64>,
+    next_look: Cell<Duration>,
     /// When the first record ended that no segment has been marked for yet.
     ended_since_ms: Cell<Option<i64>>,
-    rest_at_ms: Cell<Option<i64>>,
-    /// When each search by append time was last made.
-    searched_at_ms: [Cell<i64>; 2],
+    rest_at: Cell<Option<Duration>>,
+    /// When each search by append time may next be made.
+    search_at: [Cell<Duration>; 2],
     /// Where the passes of the last compaction set out to reach.
     compaction_goal: Cell<Offset>,
     is_queued: [Cell<bool>; 4],
-    retry_at_ms: [Cell<i64>; 4],
+    retry_at: [Cell<Duration>; 4],
 }
 
 impl Upkeep {
     pub fn look_again(&self) {
-        self.next_look_ms.set(i64::MIN);
+        self.next_look.set(Duration::ZERO);
     }
 
     pub fn note_ending(&self, time_ms: i64) {
         let earliest = |since: Option<i64>| Some(since.map_or(time_ms, |since| since.min(time_ms)));
         self.ended_since_ms.update(earliest);
-    }
-}
-
-/// Tells whether deadlines have passed, and remembers the first that has not.
-pub struct Clock {
-    now_ms: i64,
-    next_ms: i64,
-}
-
-impl Clock {
-    fn at(now_ms: i64) -> Self {
-        Self {
-            now_ms,
-            next_ms: i64::MAX,
-        }
-    }
-
-    fn has_passed(&mut self, since_ms: i64, wait_ms: i64) -> bool {
-        let deadline_ms = since_ms.saturating_add(wait_ms);
-        if deadline_ms > self.now_ms {
-            self.next_ms = self.next_ms.min(deadline_ms);
-        }
-        deadline_ms <= self.now_ms
     }
 }
 
@@ -105,16 +87,21 @@ impl From<ApiError> for Setback {
 }
 
 impl Partition {
+    pub(super) fn clock(&self) -> Clock {
+        let last_stamp_ms = self.log.accepted().append_time_ms;
+        (self.upkeep.clock).read(&**self.shared.scheduler(), last_stamp_ms)
+    }
+
     fn is_due(&self, chore: Chore, clock: &mut Clock) -> bool {
         match chore {
             Chore::Tend => {
                 let checkpoint_due = self.checkpoints.due_ms();
-                let rest_due = self.upkeep.rest_at_ms.get();
+                let rest_due = self.upkeep.rest_at.get();
                 self.should_seal(clock)
                     | self.is_expiry_due(clock)
                     | self.keys.damage().is_some()
                     | checkpoint_due.is_some_and(|due| clock.has_passed(due, 0))
-                    | rest_due.is_some_and(|due| clock.has_passed(due, 0))
+                    | rest_due.is_some_and(|due| clock.has_reached(due))
             }
             Chore::Sweep => !self.plan_sweep(clock).is_empty(),
             Chore::Compact => self.plan_compaction(clock).is_some(),
@@ -125,7 +112,7 @@ impl Partition {
     async fn run(&self, chore: Chore) -> Result<(), Setback> {
         self.check_open()?;
         self.review_segments();
-        let clock = &mut Clock::at(self.shared.now_ms());
+        let clock = &mut self.clock();
         match chore {
             Chore::Tend => self.tend(clock).await,
             Chore::Sweep => Ok(self.sweep(self.plan_sweep(clock)).await?),
@@ -150,15 +137,15 @@ impl Partition {
         }
         if self
             .upkeep
-            .rest_at_ms
+            .rest_at
             .get()
-            .is_some_and(|due| clock.has_passed(due, 0))
+            .is_some_and(|due| clock.has_reached(due))
         {
             self.log.rest().await;
             let holds_files = self.keys.rest() | self.log.holds_files();
             self.upkeep
-                .rest_at_ms
-                .set(holds_files.then_some(clock.now_ms + REST_MS));
+                .rest_at
+                .set(holds_files.then_some(clock.uptime + REST));
         }
         // One failing must not keep the other from its turn.
         let expired = self.expire(clock).await;

@@ -3,14 +3,17 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
+use std::time::Duration;
 
-use super::{Chore, Clock, REST_MS, Setback};
+use super::{Chore, REST, Setback, TICK};
 use crate::partition::Partition;
 use crate::partition::shared::Shared;
 
-const RETRY_MS: i64 = 2_000;
+const RETRY: Duration = Duration::from_secs(2);
 /// Damage does not heal, but retention may remove it.
-const DAMAGE_RETRY_MS: i64 = 60_000;
+const DAMAGE_RETRY: Duration = Duration::from_secs(60);
+/// A step of the time of day may bring a deadline nearer, so no partition is left for longer.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 struct Lane {
@@ -37,21 +40,21 @@ impl Chore {
 
 impl Cleaner {
     /// Queues what is due on this partition.
-    pub fn look_at(self: &Rc<Self>, partition: &Rc<Partition>, now_ms: i64) {
+    pub fn look_at(self: &Rc<Self>, partition: &Rc<Partition>, uptime: Duration) {
         let upkeep = &partition.upkeep;
-        if upkeep.rest_at_ms.get().is_none() && partition.log.holds_files() {
-            upkeep.rest_at_ms.set(Some(now_ms + REST_MS));
+        if upkeep.rest_at.get().is_none() && partition.log.holds_files() {
+            upkeep.rest_at.set(Some(uptime + REST));
             upkeep.look_again();
         }
-        if now_ms < upkeep.next_look_ms.get() || partition.check_open().is_err() {
+        if uptime < upkeep.next_look.get() || partition.check_open().is_err() {
             return;
         }
         partition.review_segments();
-        let mut clock = Clock::at(now_ms);
+        let mut clock = partition.clock();
         for chore in Chore::ALL {
             let (n, lane) = (chore as usize, &self.lanes[chore as usize]);
             if !upkeep.is_queued[n].get()
-                && clock.has_passed(upkeep.retry_at_ms[n].get(), 0)
+                && clock.has_reached(upkeep.retry_at[n].get())
                 && partition.is_due(chore, &mut clock)
             {
                 upkeep.is_queued[n].set(true);
@@ -65,7 +68,9 @@ impl Cleaner {
                 }
             }
         }
-        upkeep.next_look_ms.set(clock.next_ms);
+        upkeep
+            .next_look
+            .set(clock.next_deadline().min(uptime + LONGEST_WAIT));
     }
 
     async fn work(self: Rc<Self>, chore: Chore) {
@@ -76,24 +81,24 @@ impl Cleaner {
                 continue;
             };
             let busy = partition.busy();
-            let wait_ms = match partition.run(chore).await {
-                Ok(()) => 0,
-                Err(Setback::Refused) => RETRY_MS,
+            let wait = match partition.run(chore).await {
+                Ok(()) => Duration::ZERO,
+                Err(Setback::Refused) => RETRY,
                 Err(Setback::Storage(error)) => {
                     let is_damage = error.is_damage();
                     partition.complain(error);
-                    if is_damage { DAMAGE_RETRY_MS } else { RETRY_MS }
+                    if is_damage { DAMAGE_RETRY } else { RETRY }
                 }
             };
             drop(busy);
-            let now_ms = partition.shared.now_ms();
+            let uptime = partition.shared.scheduler().uptime();
             // Short jobs wait for the next tick, so that none can spin.
-            let wait_ms = wait_ms.max(i64::from(chore == Chore::Tend));
-            partition.upkeep.retry_at_ms[n].set(now_ms + wait_ms);
+            let wait = wait.max(TICK / 2 * u32::from(chore == Chore::Tend));
+            partition.upkeep.retry_at[n].set(uptime + wait);
             partition.upkeep.is_queued[n].set(false);
             partition.upkeep.look_again();
             partition.shared.scheduler().pause().await;
-            self.look_at(&partition, now_ms);
+            self.look_at(&partition, uptime);
         }
         lane.workers.update(|workers| workers - 1);
     }

@@ -88,12 +88,16 @@ impl Partition {
 
     /// Starts the clock of each segment that has come to hold an ended record.
     pub(in crate::partition) fn review_segments(&self) {
-        let since_ms = self.upkeep.ended_since_ms.take();
-        let since_ms = since_ms.unwrap_or_else(|| self.shared.now_ms());
+        let now_ms = self.clock().now_ms;
+        let since_ms = self.upkeep.ended_since_ms.take().unwrap_or(now_ms);
         for segment in self.log.segments().iter() {
-            if segment.summary().dirty_since_ms.is_none() && self.load_of(segment).dead_records > 0
-            {
-                segment.set_dirty_since(Some(since_ms));
+            let is_due = match segment.summary().dirty_since_ms {
+                // The time of day was ahead when it was noted.
+                Some(noted_ms) => noted_ms > now_ms,
+                None => self.load_of(segment).dead_records > 0,
+            };
+            if is_due {
+                segment.set_dirty_since(Some(since_ms.min(now_ms)));
             }
         }
     }
@@ -193,7 +197,7 @@ impl Partition {
         if !self.checkpoints.exists() {
             self.checkpoint().await?;
         }
-        let started_ms = self.shared.now_ms();
+        let started_ms = self.clock().now_ms;
         let inputs: Vec<_> = loads.iter().map(|load| load.segment.clone()).collect();
         let mut rewrite = Rewrite::new(&self.log, &inputs);
         let copied = self
