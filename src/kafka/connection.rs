@@ -21,6 +21,7 @@ use super::session::Session;
 use super::transport::{Close, Stream, Transport};
 use super::{Front, fetch, produce};
 use crate::model::Listener;
+use crate::partition::ProducerOrder;
 use crate::runtime::Socket;
 use crate::security::Principal;
 
@@ -38,6 +39,7 @@ pub struct Connection {
     pub principal: RefCell<Principal>,
     pub session: Session,
     pub fetch: fetch::State,
+    pub producers: RefCell<ProducerOrder>,
     listener: usize,
     /// Set by a handler whose answer is to be the last.
     pub closing: Cell<Option<Close>>,
@@ -55,6 +57,7 @@ impl Connection {
         listener: usize,
     ) -> io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
+            producers: RefCell::new(ProducerOrder::new(&front.memory.sessions)),
             front,
             id,
             peer,

@@ -103,6 +103,11 @@ impl Context {
         self.rooms.take();
     }
 
+    /// For what outlives the answer.
+    pub(super) fn take_rooms(&self) -> impl Sized + use<> {
+        self.rooms.take()
+    }
+
     pub(super) fn note_answered(&self) {
         let latency = self.front.scheduler().uptime() - self.received;
         self.front.metrics.answered(self.api, latency);

@@ -1,8 +1,11 @@
 //! Produce: batches are checked on the connection's shard, and stored on their partitions'.
 
+use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
+use futures_util::FutureExt;
 use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
@@ -16,13 +19,19 @@ use super::{Context, text};
 use crate::cluster::{Route, Scatter, Topic};
 use crate::lifetime::Marker;
 use crate::model::{ApiError, Codec, ErrorCode, Excerpt, PartitionName};
-use crate::partition::{Intake, MAX_NAMED_RECORDS, Prepared, Produced, prepare};
+use crate::partition::{Intake, MAX_NAMED_RECORDS, Partition, Prepared, Produced, Sent, prepare};
+use crate::record::BatchHeader;
+use crate::runtime::off_shard;
 use crate::security::{Operation, Resource};
 
 /// A larger request of a version that is refused gets no answer.
 const MAX_OLD_REQUEST_BYTES: usize = 2 << 20;
 /// How much of an oversize request is being written at a time.
 const WAVE_BYTES: usize = 8 << 20;
+/// A batch that inflates to more than this would hold the shard for too long.
+const ON_SHARD_BYTES: usize = 2 << 20;
+/// Kafka answers a write that needs no other broker whatever the timeout, and so does any healthy disk in this time.
+const LEAST_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A batch and where it goes, or why it is refused.
 type Job = Result<(Route, Prepared), ApiError>;
@@ -41,10 +50,11 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
         context: &context,
         transactional_id: request.transactional_id.as_ref().map(|id| id.as_str()),
         grown_bytes: 0,
+        is_overgrown: false,
         named_records: 0,
     };
     let metadata = context.cluster().metadata();
-    let (mut shape, mut jobs) = (Shape::new(), Vec::new());
+    let (mut shape, mut jobs, mut sent) = (Shape::new(), Vec::new(), Vec::new());
     for topic_data in request.topic_data {
         let topic = check_acks(request.acks)
             .and_then(|()| context.topic(&metadata, Operation::Write, &topic_data.name));
@@ -53,22 +63,33 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
         shape.push((TopicName(text(&topic_data.name)), indexes.collect()));
         for data in topic_data.partition_data {
             let batch = data.records.unwrap_or_default();
-            jobs.push(match &topic {
+            let noted = note_sent(&context, (&topic_data.name, data.index), &batch);
+            let mut job = match &topic {
                 Ok(topic) => checker.check(topic, data.index, batch).await,
                 Err(error) => Err(error.clone()),
-            });
+            };
+            if let (Ok((_, prepared)), Some(noted)) = (&mut job, &noted) {
+                prepared.is_follower = noted.is_follower;
+            }
+            jobs.push(job);
+            sent.push(noted);
             context.pace().await;
         }
     }
     let marked = marked_batches(&shape, &jobs);
+    let routes = Vec::from_iter(jobs.iter().map(|job| job.as_ref().ok().map(|job| job.0)));
+    let timeout = u64::try_from(request.timeout_ms)
+        .ok()
+        .filter(|&ms| ms > 0 && request.acks != 0);
+    let timeout = timeout.map(|ms| Duration::from_millis(ms).max(LEAST_TIMEOUT));
     let mut outcomes = Vec::new();
     // Each batch is copied for its write, so an oversize request goes to the disk a part at a time.
     while context.holds_oversize_turn()
         && let Some(count) = first_wave(&jobs)
     {
-        outcomes.extend(store(&context, jobs.drain(..count)).gather().await);
+        outcomes.extend(store(&context, jobs.drain(..count), timeout).gather().await);
     }
-    let writes = store(&context, jobs);
+    let writes = store(&context, jobs, timeout);
     let acks = request.acks;
     Ok(Box::pin(async move {
         outcomes.extend(writes.gather().await);
@@ -77,6 +98,15 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
                 context.audit_markers(&partition, &markers, produced.base_offset);
             }
         }
+        hold_for_late_writes(&context, routes, &outcomes);
+        let now = context.front.scheduler().uptime();
+        let outcomes = outcomes
+            .into_iter()
+            .zip(sent)
+            .map(|(outcome, sent)| match sent {
+                Some(sent) => context.producers.borrow_mut().answered(sent, outcome, now),
+                None => outcome,
+            });
         let response = respond(&context, shape, outcomes);
         context.note_answered();
         if acks != 0 {
@@ -94,10 +124,50 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
     }))
 }
 
-fn store(context: &Context, jobs: impl IntoIterator<Item = Job>) -> Scatter<Produced> {
+fn note_sent(context: &Context, partition: (&str, i32), batch: &[u8]) -> Option<Sent> {
+    let header = BatchHeader::peek(batch).filter(|header| header.producer().is_some())?;
+    let now = context.front.scheduler().uptime();
+    context.producers.borrow_mut().sent(partition, &header, now)
+}
+
+fn store(
+    context: &Context,
+    jobs: impl IntoIterator<Item = Job>,
+    timeout: Option<Duration>,
+) -> Scatter<Produced> {
+    let timed = |job: Job| job.map(|(route, prepared)| (route, (prepared, timeout)));
+    let produce =
+        |partition: Rc<Partition>, (prepared, timeout)| partition.produce_within(prepared, timeout);
     context
         .cluster()
-        .scatter(jobs, |partition, prepared| partition.produce(prepared))
+        .scatter(jobs.into_iter().map(timed), produce)
+}
+
+/// A write that timed out is still in memory, so its request's room is kept until the disk has it.
+fn hold_for_late_writes(
+    context: &Context,
+    routes: Vec<Option<Route>>,
+    outcomes: &[Result<Produced, ApiError>],
+) {
+    let is_late = |outcome: &Result<_, ApiError>| {
+        (outcome.as_ref()).is_err_and(|error| error.code == ErrorCode::RequestTimedOut)
+    };
+    if !outcomes.iter().any(is_late) {
+        return;
+    }
+    let late = routes
+        .into_iter()
+        .zip(outcomes)
+        .filter(|(_, outcome)| is_late(outcome));
+    let jobs = late.filter_map(|(route, _)| Some(Ok((route?, ()))));
+    let drained = context
+        .cluster()
+        .scatter(jobs, |partition, ()| partition.drained().map(Ok));
+    let rooms = context.take_rooms();
+    context.shard().spawn(async move {
+        drained.gather().await;
+        drop(rooms);
+    });
 }
 
 /// How many of the jobs fill a wave, if they come to more than one.
@@ -111,7 +181,7 @@ fn first_wave(jobs: &[Job]) -> Option<usize> {
 }
 
 /// The batches that have markers, each with its place in the request.
-fn marked_batches(shape: &Shape, jobs: &[Job]) -> Vec<(usize, PartitionName, Vec<Marker>)> {
+fn marked_batches(shape: &Shape, jobs: &[Job]) -> Vec<(usize, PartitionName, Arc<[Marker]>)> {
     let partitions = shape
         .iter()
         .flat_map(|(topic, indexes)| indexes.iter().map(move |&index| (topic, index)));
@@ -119,11 +189,9 @@ fn marked_batches(shape: &Shape, jobs: &[Job]) -> Vec<(usize, PartitionName, Vec
         .zip(jobs)
         .enumerate()
         .filter_map(|(place, ((topic, index), job))| {
-            let markers = job.as_ref().ok()?.1.markers();
-            (!markers.is_empty()).then(|| {
-                let topic = topic.as_str().into();
-                (place, PartitionName { topic, index }, markers.to_vec())
-            })
+            let markers = job.as_ref().ok()?.1.shared_markers()?;
+            let topic = topic.as_str().into();
+            Some((place, PartitionName { topic, index }, markers))
         });
     marked.collect()
 }
@@ -138,6 +206,8 @@ struct Checker<'a> {
     transactional_id: Option<&'a str>,
     /// The new buffers that the request's batches have been rewritten into.
     grown_bytes: usize,
+    /// Whether a batch was refused for that. Checking the rest would only cost time.
+    is_overgrown: bool,
     named_records: usize,
 }
 
@@ -145,6 +215,9 @@ impl Checker<'_> {
     async fn check(&mut self, topic: &Arc<Topic>, index: i32, batch: Bytes) -> Job {
         let context = self.context;
         let route = context.cluster().route(topic, index)?;
+        if self.is_overgrown {
+            return Err(self.overgrown());
+        }
         let prepared = self.prepare(topic, index, batch).await?;
         if topic.is_internal() {
             let message = format!("Cannot append to internal topic {}", topic.name);
@@ -162,7 +235,7 @@ impl Checker<'_> {
 
     async fn prepare(
         &mut self,
-        topic: &Topic,
+        topic: &Arc<Topic>,
         index: i32,
         batch: Bytes,
     ) -> Result<Prepared, ApiError> {
@@ -176,22 +249,43 @@ impl Checker<'_> {
                 message,
             ));
         }
-        let mut intake = Intake {
-            name: &topic.partition_name(index),
-            partition_count: topic.partitions.len(),
-            config: &topic.log_config,
-            internal: topic.is_internal(),
-            may_delete: context.may(Operation::Delete, Resource::Topic(&topic.name)),
-            now_ms: front.scheduler().now_ms(),
-            max_inflated_bytes: limits.max_inflated_bytes.min(front.memory.inflated_bytes()),
+        let may_delete = context.may(Operation::Delete, Resource::Topic(&topic.name));
+        let now_ms = front.scheduler().now_ms();
+        let check_within = |max_inflated_bytes| {
+            let (topic, batch) = (topic.clone(), batch.clone());
+            move || {
+                let intake = Intake {
+                    name: &topic.partition_name(index),
+                    partition_count: topic.partitions.len(),
+                    config: &topic.log_config,
+                    internal: topic.is_internal(),
+                    may_delete,
+                    now_ms,
+                    max_inflated_bytes,
+                };
+                prepare(batch, &intake)
+            }
         };
-        let mut outcome = prepare(batch.clone(), &intake);
-        let may_inflate_further = codec.is_ok_and(|codec| codec != Codec::None)
-            && intake.max_inflated_bytes < limits.max_inflated_bytes;
-        if may_inflate_further && outcome.as_ref().is_err_and(is_too_large) {
+        // Each further try has more memory, and runs on a thread that the kernel can interrupt.
+        let most = limits.max_inflated_bytes;
+        let of_shard = front.memory.inflated_bytes().min(most);
+        let may_inflate = codec.is_ok_and(|codec| codec != Codec::None)
+            && batch.len() <= topic.log_config.max_message_bytes;
+        let needs_more = |outcome: &Result<_, _>, tried| {
+            may_inflate && tried < most && outcome.as_ref().is_err_and(is_too_large)
+        };
+        let first_limit = ON_SHARD_BYTES.min(of_shard);
+        let on_shard = (batch.len() <= ON_SHARD_BYTES).then(|| check_within(first_limit)());
+        let mut outcome = match on_shard {
+            Some(outcome) if !needs_more(&outcome, first_limit) => outcome,
+            _ => {
+                let _turn = front.checking.take().await;
+                check_off_shard(check_within(of_shard)).await
+            }
+        };
+        if needs_more(&outcome, of_shard) {
             let _turn = self.turn().await;
-            intake.max_inflated_bytes = limits.max_inflated_bytes;
-            outcome = prepare(batch.clone(), &intake);
+            outcome = check_off_shard(check_within(most)).await;
         }
         let prepared = outcome.map_err(|mut error| {
             if error.code == ErrorCode::TopicAuthorizationFailed {
@@ -202,21 +296,20 @@ impl Checker<'_> {
             self.named_records += error.records.len();
             error
         })?;
-        self.count_growth(prepared.size_bytes().saturating_sub(batch.len()))
+        self.count_growth(prepared.held_bytes().saturating_sub(batch.len()))
             .await?;
         Ok(prepared)
     }
 
-    /// A topic that stores batches in a weaker codec makes them larger than they came.
+    /// Markers take more room read than written, and so do batches that a topic stores in a weaker codec.
     async fn count_growth(&mut self, bytes: usize) -> Result<(), ApiError> {
         if bytes == 0 {
             return Ok(());
         }
         let (context, front) = (self.context, &self.context.front);
-        let limit = front.config.limits.max_inflated_bytes;
-        if self.grown_bytes + bytes > limit {
-            let message = format!("The request's batches grow by more than {limit} bytes in all");
-            return Err(ApiError::new(ErrorCode::MessageTooLarge, message));
+        if self.grown_bytes + bytes > front.config.limits.max_inflated_bytes {
+            self.is_overgrown = true;
+            return Err(self.overgrown());
         }
         self.grown_bytes += bytes;
         context.hold(Room::Reserved(front.memory.large_requests.charge(bytes)));
@@ -228,6 +321,13 @@ impl Checker<'_> {
         Ok(())
     }
 
+    fn overgrown(&self) -> ApiError {
+        let limit = self.context.front.config.limits.max_inflated_bytes;
+        let message =
+            format!("The request's batches and markers grow by more than {limit} bytes in all");
+        ApiError::new(ErrorCode::MessageTooLarge, message)
+    }
+
     /// The process's turn, unless the request has it already.
     async fn turn(&self) -> Option<OversizeTurn> {
         match self.context.holds_oversize_turn() {
@@ -237,6 +337,15 @@ impl Checker<'_> {
     }
 }
 
+async fn check_off_shard(
+    check: impl FnOnce() -> Result<Prepared, ApiError> + Send + 'static,
+) -> Result<Prepared, ApiError> {
+    off_shard(|| Ok(check())).await.unwrap_or_else(|error| {
+        let message = format!("The broker cannot start a thread to check a large batch: {error}");
+        Err(ApiError::new(ErrorCode::KafkaStorageError, message))
+    })
+}
+
 fn is_too_large(error: &ApiError) -> bool {
     error.code == ErrorCode::MessageTooLarge
 }
@@ -244,9 +353,8 @@ fn is_too_large(error: &ApiError) -> bool {
 fn respond(
     context: &Context,
     shape: Shape,
-    outcomes: Vec<Result<Produced, ApiError>>,
+    mut outcomes: impl Iterator<Item = Result<Produced, ApiError>>,
 ) -> ProduceResponse {
-    let mut outcomes = outcomes.into_iter();
     let topics = shape.into_iter().map(|(name, indexes)| {
         let partitions = indexes.into_iter().zip(&mut outcomes);
         let partitions = partitions.map(|(index, outcome)| match outcome {

@@ -73,6 +73,7 @@ impl Marker {
         scope: &MarkerScope,
         markers: &mut Vec<Self>,
     ) -> Result<(), ApiError> {
+        let mut repeats = 0;
         for (name, value) in record.headers().filter(|(name, _)| is_marker_header(name)) {
             let known = HEADERS.into_iter();
             let mut known = known.filter(|known| name.eq_ignore_ascii_case(known.as_bytes()));
@@ -88,10 +89,13 @@ impl Marker {
                 if marker.is_about_key() && record.key.is_none() {
                     return Err("the record has no key".to_owned());
                 }
-                if markers.len() == MAX_PER_BATCH {
+                if markers.len() + repeats >= MAX_PER_BATCH {
                     return Err(format!("a batch may hold {MAX_PER_BATCH} markers at most"));
                 }
-                markers.push(marker);
+                match markers.last() == Some(&marker) {
+                    true => repeats += 1,
+                    false => markers.push(marker),
+                }
                 Ok(())
             };
             parse(header, value, scope, &mut add)

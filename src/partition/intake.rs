@@ -1,5 +1,7 @@
 //! Checks a produced batch and takes its markers out. This runs on the connection's shard.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use crate::lifetime::{Marker, MarkerScope, is_marker_header};
@@ -8,6 +10,8 @@ use crate::record::{Batch, BatchError, BatchHeader, Edit, MAX_INFLATED_BYTES, Re
 
 /// How many records at fault the answer to a request names, beyond the first of each batch.
 pub const MAX_NAMED_RECORDS: usize = 1000;
+/// Two offsets of middling size, with their tags.
+const STORED_MARKER_BYTES: usize = 12;
 
 /// Where a batch is going, and who sends it.
 pub struct Intake<'a> {
@@ -26,9 +30,11 @@ pub struct Intake<'a> {
 pub struct Prepared {
     pub(super) batch: Batch,
     /// In the order of their records.
-    pub(super) markers: Vec<Marker>,
+    pub(super) markers: Option<Arc<[Marker]>>,
     /// Records that are acceptable only if they turn out to delete themselves.
     pub(super) keyless: Vec<u32>,
+    /// Whether an earlier batch of its producer may be missing, so that it cannot be the first here.
+    pub is_follower: bool,
 }
 
 impl Prepared {
@@ -41,24 +47,42 @@ impl Prepared {
     }
 
     pub fn markers(&self) -> &[Marker] {
-        &self.markers
+        self.markers.as_deref().unwrap_or_default()
+    }
+
+    /// Its markers, uncopied, if it has any.
+    pub fn shared_markers(&self) -> Option<Arc<[Marker]>> {
+        self.markers.clone()
+    }
+
+    /// About what it takes in the log.
+    pub(super) fn stored_bytes(&self) -> usize {
+        self.size_bytes() + self.markers().len() * STORED_MARKER_BYTES
+    }
+
+    /// The memory that it takes until it is durable. Its markers are there twice by then.
+    pub fn held_bytes(&self) -> usize {
+        self.size_bytes() + 2 * size_of_val(self.markers()) + size_of_val(&self.keyless[..])
     }
 
     /// A batch that the broker made itself.
     pub(super) fn own(bytes: Result<Bytes, BatchError>) -> Result<Self, ApiError> {
         Ok(Self {
             batch: bytes.and_then(Batch::parse).map_err(refusal)?,
-            markers: Vec::new(),
+            markers: None,
             keyless: Vec::new(),
+            is_follower: false,
         })
     }
 
     /// Checks what depends on where the batch lands.
     pub(super) fn check_at(&self, base: Offset, name: &PartitionName) -> Result<(), ApiError> {
-        self.markers.iter().try_for_each(|m| m.check(base, name))?;
+        self.markers()
+            .iter()
+            .try_for_each(|m| m.check(base, name))?;
         let is_command = |record: u32| {
             let own = base + i64::from(record);
-            let markers = markers_of(&self.markers, record);
+            let markers = markers_of(self.markers(), record);
             markers.iter().any(|marker| marker.deletes_carrier(own))
         };
         match self.keyless.iter().find(|&&record| !is_command(record)) {
@@ -86,7 +110,7 @@ pub fn prepare(bytes: Bytes, intake: &Intake) -> Result<Prepared, ApiError> {
     batch.header.log_append_time = false;
     batch.header.base_offset = Offset(0);
     let limit = intake.max_inflated_bytes.min(MAX_INFLATED_BYTES);
-    let records = batch.records(limit).map_err(refusal)?;
+    let records = batch.produced_records(limit).map_err(refusal)?;
 
     let scope = MarkerScope {
         name: intake.name,
@@ -159,8 +183,9 @@ pub fn prepare(bytes: Bytes, intake: &Intake) -> Result<Prepared, ApiError> {
     }
     Ok(Prepared {
         batch,
-        markers,
+        markers: (!markers.is_empty()).then(|| markers.into()),
         keyless,
+        is_follower: false,
     })
 }
 

@@ -18,6 +18,7 @@ mod intake;
 mod key_index;
 mod lookup;
 mod metrics;
+mod order;
 mod producers;
 mod removal;
 mod set;
@@ -32,6 +33,7 @@ pub use handle::{Partition, PartitionSpec, PartitionStatus, directory_name, pars
 pub use inspect::Inspection;
 pub use intake::{Intake, MAX_NAMED_RECORDS, Prepared, prepare};
 pub use lookup::TimeQuery;
+pub use order::{ProducerOrder, Sent};
 pub use producers::ProducerSummary;
 pub use set::Partitions;
 pub use shared::Resources;

@@ -78,6 +78,11 @@ impl ProducerState {
         self.batches.iter().find(same).copied()
     }
 
+    /// Whether any batch of its has been stored, so that the next must follow that.
+    pub fn has_sequence(&self) -> bool {
+        self.next_sequence.is_some()
+    }
+
     /// Whether the step is part of what has happened already.
     pub fn is_done(&self, producer: Producer, step: Step) -> bool {
         producer.epoch == self.epoch

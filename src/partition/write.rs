@@ -5,6 +5,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -19,10 +20,13 @@ use crate::model::{
 };
 use crate::record::{self, BatchBuilder};
 use crate::replication::Group;
+use crate::runtime::within;
 use crate::storage::{Frame, FrameHeader};
 
 /// The largest batch with markers that is still taken when the disk is nearly full.
 const RESERVE_BATCH_BYTES: usize = 64 << 10;
+/// For this long, what the last leader refused may still be on its way here.
+const NEW_LEADER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Produced {
@@ -36,6 +40,8 @@ pub struct Produced {
 pub struct Sequencer {
     /// The leadership that the rest belongs to.
     epoch: Option<LeaderEpoch>,
+    /// The uptime at which that began.
+    since: Duration,
     pub producers: InFlight,
     rules: Option<Rules>,
     /// Of the metadata that the rules came from.
@@ -68,6 +74,38 @@ impl Partition {
                 log_append_time: stamped.then_some(max_timestamp),
                 log_start: partition.marks().log_start,
             })
+        }
+    }
+
+    /// As [`Self::produce`]. `REQUEST_TIMED_OUT` leaves open whether the batch is stored.
+    pub fn produce_within(
+        self: &Rc<Self>,
+        prepared: Prepared,
+        timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<Produced, ApiError>> + use<> {
+        let (produced, partition) = (self.produce(prepared), self.clone());
+        async move {
+            let Some(timeout) = timeout else {
+                return produced.await;
+            };
+            let outcome = within(partition.shared.scheduler(), timeout, produced).await;
+            outcome.unwrap_or_else(|| {
+                let (name, timeout_ms) = (&partition.name, timeout.as_millis());
+                let message =
+                    format!("{name} did not store the batch within {timeout_ms} ms, and may yet");
+                Err(ApiError::new(ErrorCode::RequestTimedOut, message))
+            })
+        }
+    }
+
+    /// Waits until no write that was sequenced so far waits for the disk.
+    pub fn drained(self: &Rc<Self>) -> impl Future<Output = ()> + use<> {
+        let (partition, index) = (self.clone(), self.log.accepted().index);
+        async move {
+            let log = &partition.log;
+            let is_written = || log.durable().index >= index.min(log.accepted().index);
+            let is_over = || (is_written() || log.failure().is_some()).then_some(());
+            log.progress.until(is_over).await;
         }
     }
 
@@ -212,6 +250,7 @@ impl Partition {
             let state = self.state.borrow();
             *sequencer = Sequencer {
                 epoch: Some(epoch),
+                since: self.shared.scheduler().uptime(),
                 producers: InFlight::default(),
                 rules: state.latest_rules.clone(),
                 rules_version: state.rules_version,
@@ -245,6 +284,9 @@ impl Partition {
                 ));
             }
             state.check(sender, step)?;
+            if !state.has_sequence() {
+                self.check_first(prepared)?;
+            }
             producer = Some((sender, state));
         }
         prepared.check_at(place.base_offset, &self.name)?;
@@ -252,11 +294,32 @@ impl Partition {
         if let Some((sender, state)) = producer {
             self.note_in_flight(sender, state, step, &place);
         }
-        let ticket = self.enqueue(entry::batch_frame(place, batch, &prepared.markers));
+        let ticket = self.enqueue(entry::batch_frame(place, batch, prepared.markers()));
         Ok((
             Ticket { copies, ..ticket },
             (place.base_offset, header.max_timestamp),
         ))
+    }
+
+    /// A producer that the partition does not know may start at any sequence, since it may have
+    /// expired. It must not do so ahead of an earlier batch that is still to come.
+    fn check_first(&self, prepared: &Prepared) -> Result<(), ApiError> {
+        let (id, sequence) = (
+            prepared.header().producer_id,
+            prepared.header().base_sequence,
+        );
+        // That batch may be on its way back from the leader before this one.
+        let is_new_leader = || {
+            self.log.terms().len() > 1
+                && self.shared.scheduler().uptime() < self.sequencer.borrow().since + NEW_LEADER
+        };
+        let code = match () {
+            () if prepared.is_follower => ErrorCode::OutOfOrderSequenceNumber,
+            () if sequence > 0 && is_new_leader() => ErrorCode::NotLeaderOrFollower,
+            () => return Ok(()),
+        };
+        let message = format!("producer {id} sent sequence {sequence} ahead of an earlier batch");
+        Err(ApiError::new(code, message))
     }
 
     /// `min.insync.replicas`, which as in Kafka asks for no more replicas than there are.
@@ -370,8 +433,8 @@ impl Partition {
 
     /// The reserve is for what frees space, and for the broker's own state.
     fn check_room(&self, prepared: &Prepared) -> Result<(), ApiError> {
-        let size = prepared.batch.bytes.len();
-        let may_free = !prepared.markers.is_empty() && size <= RESERVE_BATCH_BYTES;
+        let size = prepared.stored_bytes();
+        let may_free = !prepared.markers().is_empty() && size <= RESERVE_BATCH_BYTES;
         let (free, reserve) = (self.shared.store.free_bytes(), self.shared.min_free_bytes);
         let needed = match () {
             () if self.internal => 0,

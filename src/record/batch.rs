@@ -79,10 +79,6 @@ impl Batch {
     }
 
     /// The records of a batch from a producer, unless some consumer could not read them all.
-    #[cfg_attr(
-        not(test),
-        expect(dead_code, reason = "`intake::prepare` is to call it")
-    )]
     pub fn produced_records(&self, max_inflated_bytes: usize) -> Result<Records, BatchError> {
         let sent = self.bytes.slice(BatchHeader::SIZE..);
         let bytes = match self.header.codec {
@@ -110,12 +106,7 @@ impl Records {
         codec: Codec,
         mut edit: impl FnMut(&Record) -> Edit,
     ) -> Result<Option<Batch>, BatchError> {
-        let mut header = BatchHeader {
-            codec,
-            record_count: 0,
-            max_timestamp: i64::MIN,
-            ..self.header
-        };
+        let mut header = self.header.emptied(codec);
         let mut buffer = Vec::with_capacity(BatchHeader::SIZE + self.bytes.len());
         buffer.resize(BatchHeader::SIZE, 0);
         for record in self.iter() {
@@ -125,9 +116,7 @@ impl Records {
                 Edit::Keep => buffer.extend_from_slice(record.encoded),
                 Edit::DropHeaders(drop) => records::put_without(&mut buffer, &record, drop),
             }
-            header.record_count += 1;
-            header.last_offset_delta = (record.offset - header.base_offset) as i32;
-            header.max_timestamp = header.max_timestamp.max(record.timestamp);
+            header.count_in(&record);
         }
         if header.record_count == 0 {
             return Ok(None);

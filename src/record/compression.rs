@@ -1,10 +1,11 @@
 //! Kafka's codecs, with a bound on what they inflate to.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Cursor, Read, Write};
 
+use flate2::write::GzEncoder;
 use lz4_flex::frame::{BlockSize, FrameDecoder, FrameEncoder, FrameInfo};
 
-use super::BatchError;
+use super::{BatchError, MAX_INFLATED_BYTES};
 use crate::model::Codec;
 
 /// Java wraps snappy blocks in this header: a magic and two versions. librdkafka sends one bare block.
@@ -16,49 +17,98 @@ const SNAPPY_MAX_RATIO: usize = 22;
 
 /// Takes every form that may be in a log, which is more than a producer may send.
 pub fn inflate(codec: Codec, input: &[u8], limit: usize) -> Result<Vec<u8>, BatchError> {
-    let guess = input.len().saturating_mul(4);
     match codec {
-        Codec::None => drain(input, input.len(), limit),
-        Codec::Gzip => drain(flate2::bufread::MultiGzDecoder::new(input), guess, limit),
-        Codec::Snappy => inflate_snappy(input, limit),
-        Codec::Lz4 => drain(FrameDecoder::new(input), guess, limit),
-        Codec::Zstd => {
-            let decoder = zstd::Decoder::with_buffer(input).map_err(failed)?;
-            drain(decoder, guess, limit)
+        Codec::Snappy => {
+            let (mut blocks, mut out) = (SnappyBlocks::new(input)?, Vec::new());
+            while blocks.inflate_next(&mut out, limit)? {}
+            Ok(out)
         }
+        _ => drain(decoder(codec, input)?, input.len().saturating_mul(4), limit),
     }
 }
 
+/// Gives what [`inflate`] does, as it is read.
+pub fn decoder<'a>(
+    codec: Codec,
+    input: impl AsRef<[u8]> + 'a,
+) -> Result<Box<dyn Read + 'a>, BatchError> {
+    Ok(match codec {
+        Codec::None => Box::new(Cursor::new(input)),
+        Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(Cursor::new(input))),
+        Codec::Snappy => Box::new(SnappyBlocks::new(input)?),
+        Codec::Lz4 => Box::new(FrameDecoder::new(Cursor::new(input))),
+        Codec::Zstd => Box::new(zstd::Decoder::with_buffer(Cursor::new(input)).map_err(failed)?),
+    })
+}
+
 /// Appends the compressed form of `input` to `out`.
-pub fn compress(codec: Codec, input: &[u8], mut out: Vec<u8>) -> Result<Vec<u8>, BatchError> {
-    let compress = || -> io::Result<Vec<u8>> {
-        match codec {
-            Codec::None => out.extend_from_slice(input),
-            Codec::Gzip => {
-                let mut encoder = flate2::write::GzEncoder::new(&mut out, Default::default());
-                encoder.write_all(input)?;
-                encoder.finish()?;
+pub fn compress(codec: Codec, input: &[u8], out: Vec<u8>) -> Result<Vec<u8>, BatchError> {
+    let mut compressor = Compressor::new(codec, out, input.len())?;
+    compressor.write(input)?;
+    compressor.finish()
+}
+
+/// Appends to a buffer the compressed form of all that it is given.
+pub enum Compressor {
+    None(Vec<u8>),
+    Gzip(GzEncoder<Vec<u8>>),
+    Snappy(Vec<u8>),
+    Lz4(FrameEncoder<Vec<u8>>),
+    Zstd(zstd::Encoder<'static, Vec<u8>>),
+}
+
+impl Compressor {
+    /// It must be given exactly `size_bytes`.
+    pub fn new(codec: Codec, mut out: Vec<u8>, size_bytes: usize) -> Result<Self, BatchError> {
+        Ok(match codec {
+            Codec::None => {
+                out.reserve_exact(size_bytes);
+                Self::None(out)
             }
+            Codec::Gzip => Self::Gzip(GzEncoder::new(out, Default::default())),
             Codec::Snappy => {
                 out.extend_from_slice(SNAPPY_HEADER);
-                let mut encoder = snap::raw::Encoder::new();
-                for block in input.chunks(SNAPPY_BLOCK_SIZE) {
-                    let block = encoder.compress_vec(block)?;
-                    out.extend_from_slice(&(block.len() as u32).to_be_bytes());
-                    out.extend_from_slice(&block);
-                }
+                Self::Snappy(out)
             }
             Codec::Lz4 => {
                 let frame = FrameInfo::new().block_size(BlockSize::Max64KB);
-                let mut encoder = FrameEncoder::with_frame_info(frame, &mut out);
-                encoder.write_all(input)?;
-                encoder.finish()?;
+                Self::Lz4(FrameEncoder::with_frame_info(frame, out))
             }
-            Codec::Zstd => out.extend_from_slice(&zstd::bulk::compress(input, 0)?),
+            Codec::Zstd => {
+                let mut encoder = zstd::Encoder::new(out, 0).map_err(failed)?;
+                let pledged = encoder.set_pledged_src_size(Some(size_bytes as u64));
+                pledged.map_err(failed)?;
+                Self::Zstd(encoder)
+            }
+        })
+    }
+
+    pub fn write(&mut self, input: &[u8]) -> Result<(), BatchError> {
+        match self {
+            Self::None(out) => out.write_all(input),
+            Self::Gzip(encoder) => encoder.write_all(input),
+            Self::Snappy(out) => {
+                let mut encoder = snap::raw::Encoder::new();
+                input.chunks(SNAPPY_BLOCK_SIZE).try_for_each(|block| {
+                    let block = encoder.compress_vec(block)?;
+                    out.write_all(&(block.len() as u32).to_be_bytes())?;
+                    out.write_all(&block)
+                })
+            }
+            Self::Lz4(encoder) => encoder.write_all(input),
+            Self::Zstd(encoder) => encoder.write_all(input),
         }
-        Ok(out)
-    };
-    compress().map_err(failed)
+        .map_err(failed)
+    }
+
+    pub fn finish(self) -> Result<Vec<u8>, BatchError> {
+        match self {
+            Self::None(out) | Self::Snappy(out) => Ok(out),
+            Self::Gzip(encoder) => encoder.finish().map_err(failed),
+            Self::Lz4(encoder) => encoder.finish().map_err(failed),
+            Self::Zstd(encoder) => encoder.finish().map_err(failed),
+        }
+    }
 }
 
 /// Reads to the end, never holding room for more than one byte past `limit`.
@@ -83,9 +133,46 @@ pub(super) fn drain(
     }
 }
 
-fn inflate_snappy(input: &[u8], limit: usize) -> Result<Vec<u8>, BatchError> {
-    let mut out = Vec::new();
-    let mut add = |block: &[u8]| {
+/// One bare block, or blocks behind Java's header.
+struct SnappyBlocks<T> {
+    input: T,
+    /// Where the next block starts, if there is one.
+    position: Option<usize>,
+    /// The block that is being read.
+    block: Cursor<Vec<u8>>,
+}
+
+fn snappy_is_cut() -> BatchError {
+    failed("a snappy block is cut off")
+}
+
+impl<T: AsRef<[u8]>> SnappyBlocks<T> {
+    fn new(input: T) -> Result<Self, BatchError> {
+        let position = match input.as_ref() {
+            bare if !bare.starts_with(SNAPPY_MAGIC) => Some(0),
+            framed if framed.len() < SNAPPY_HEADER.len() => return Err(snappy_is_cut()),
+            framed => Some(SNAPPY_HEADER.len()).filter(|&start| start < framed.len()),
+        };
+        Ok(Self {
+            input,
+            position,
+            block: Cursor::default(),
+        })
+    }
+
+    /// Appends a block to `out`, which may grow to `limit`. Says whether there was one.
+    fn inflate_next(&mut self, out: &mut Vec<u8>, limit: usize) -> Result<bool, BatchError> {
+        let input = self.input.as_ref();
+        let (block, rest) = match self.position {
+            None => return Ok(false),
+            Some(0) => (input, &[][..]),
+            Some(at) => {
+                let (size, rest) = input[at..].split_first_chunk().ok_or_else(snappy_is_cut)?;
+                let size = u32::from_be_bytes(*size) as usize;
+                rest.split_at_checked(size).ok_or_else(snappy_is_cut)?
+            }
+        };
+        self.position = (!rest.is_empty()).then_some(input.len() - rest.len());
         let (start, size) = (out.len(), snap::raw::decompress_len(block).map_err(failed)?);
         if size > limit - start {
             return Err(BatchError::TooLarge(limit));
@@ -95,22 +182,21 @@ fn inflate_snappy(input: &[u8], limit: usize) -> Result<Vec<u8>, BatchError> {
         }
         out.resize(start + size, 0);
         let inflated = snap::raw::Decoder::new().decompress(block, &mut out[start..]);
-        inflated.map(drop).map_err(failed)
-    };
-    if input.starts_with(SNAPPY_MAGIC) {
-        let cut = || failed("a snappy block is cut off");
-        let mut rest = input.get(SNAPPY_HEADER.len()..).ok_or_else(cut)?;
-        while !rest.is_empty() {
-            let (size, after) = rest.split_first_chunk().ok_or_else(cut)?;
-            let size = u32::from_be_bytes(*size) as usize;
-            let (block, after) = after.split_at_checked(size).ok_or_else(cut)?;
-            add(block)?;
-            rest = after;
-        }
-    } else {
-        add(input)?;
+        inflated.map(|_| true).map_err(failed)
     }
-    Ok(out)
+}
+
+impl<T: AsRef<[u8]>> Read for SnappyBlocks<T> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.block.fill_buf()?.is_empty() && self.position.is_some() {
+            let mut block = std::mem::take(&mut self.block).into_inner();
+            block.clear();
+            let inflated = self.inflate_next(&mut block, MAX_INFLATED_BYTES);
+            inflated.map_err(io::Error::other)?;
+            self.block = Cursor::new(block);
+        }
+        self.block.read(buffer)
+    }
 }
 
 pub(super) fn failed(cause: impl ToString) -> BatchError {

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::{BatchError, compression};
+use super::{BatchError, Record, compression};
 use crate::model::{Codec, LeaderEpoch, Offset, Producer};
 
 const FORMAT: i8 = 2;
@@ -92,6 +92,29 @@ impl BatchHeader {
             record_count: bytes.get_i32(),
         };
         Ok((header, size))
+    }
+
+    /// The header at the front of `bytes`, if there is one, whatever follows it.
+    pub fn peek(bytes: &[u8]) -> Option<Self> {
+        Self::parse(bytes).ok().map(|(header, _)| header)
+    }
+
+    /// For a copy of its batch that has no record yet.
+    pub(super) fn emptied(self, codec: Codec) -> Self {
+        Self {
+            codec,
+            record_count: 0,
+            max_timestamp: i64::MIN,
+            ..self
+        }
+    }
+
+    /// Makes `record` the last of its batch.
+    #[inline]
+    pub(super) fn count_in(&mut self, record: &Record) {
+        self.record_count += 1;
+        self.last_offset_delta = (record.offset - self.base_offset) as i32;
+        self.max_timestamp = self.max_timestamp.max(record.timestamp);
     }
 
     /// Makes a batch of `buffer`: room for a header, then uncompressed records.

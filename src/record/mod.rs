@@ -8,6 +8,7 @@ mod checksum;
 mod compression;
 mod control;
 mod header;
+mod pieces;
 mod portable;
 mod records;
 #[cfg(test)]
@@ -19,7 +20,8 @@ pub use builder::BatchBuilder;
 pub use checksum::checksum;
 pub use control::{control_outcome, gap_filler, read_transaction_end, transaction_end};
 pub use header::BatchHeader;
-pub use records::Record;
+pub use pieces::{Pieces, Rewriter};
+pub use records::{Record, Records};
 
 /// The most that a batch may inflate to. Stored batches were checked against it on arrival.
 pub const MAX_INFLATED_BYTES: usize = 64 << 20;

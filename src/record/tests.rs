@@ -97,6 +97,26 @@ fn a_rewrite_changes_only_what_it_is_told_to_and_ends_at_its_last_record() {
 }
 
 #[test]
+fn a_batch_reads_and_is_rewritten_in_pieces_as_it_is_whole() {
+    for seed in 0..100 {
+        let (rng, codec) = (&mut Rng::with_seed(seed), Codec::ALL[seed as usize % 5]);
+        let (mut expected, batch) = random_batch(rng, codec);
+        let pieces: Vec<_> = batch.pieces().unwrap().map(Result::unwrap).collect();
+        let records = pieces.iter().flat_map(Records::iter).map(Result::unwrap);
+        let kept: Vec<_> = records.filter(|record| record.offset.0 % 3 < 2).collect();
+        let size = kept.iter().map(Record::size_bytes).sum();
+        let mut rewriter = Rewriter::of(&batch.header, size).unwrap();
+        kept.iter().for_each(|it| rewriter.push(it).unwrap());
+        let rewritten = rewriter.finish().unwrap();
+        expected.retain(|record| record.offset.0 % 3 < 2);
+        assert!(pieces.len() > 1, "seed {seed}");
+        assert_eq!(rewritten.verify_crc(), Ok(()));
+        assert_eq!(rewritten.header.last_offset(), Offset(7));
+        assert_eq!(read(&rewritten).unwrap(), expected, "seed {seed}");
+    }
+}
+
+#[test]
 fn a_damaged_batch_never_panics_and_fails_its_crc() {
     for seed in 0..1000 {
         let rng = &mut Rng::with_seed(seed);
@@ -107,6 +127,7 @@ fn a_damaged_batch_never_panics_and_fails_its_crc() {
         if let Ok(batch) = Batch::parse(bytes.into()) {
             assert_eq!(batch.verify_crc(), Err(BatchError::Checksum));
             read(&batch).ok();
+            batch.pieces().map(Iterator::count).ok();
         }
     }
 }

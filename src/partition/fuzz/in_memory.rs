@@ -50,7 +50,7 @@ pub fn frames_of(steps: impl IntoIterator<Item = Result<Bytes, Command>>) -> Vec
         frames.push(match step {
             Ok(bytes) => {
                 let (batch, markers) = match prepared(bytes.clone(), &LogConfig::default()) {
-                    Some(prepared) => (prepared.batch, prepared.markers),
+                    Some(prepared) => (prepared.batch.clone(), prepared.markers().to_vec()),
                     None => (Batch::parse(bytes).expect("a control batch"), Vec::new()),
                 };
                 header.offset_count = batch.header.record_count as u32;

@@ -139,7 +139,7 @@ fn survivors(mut fold: Lifetimes, prepared: &Prepared) -> Vec<bool> {
     let records = prepared.batch.records(0).expect("checked records");
     for (index, record) in (0..).zip(records.iter()) {
         let keyed = fold.classify(&record.expect("a checked record"));
-        let markers = markers_of(&prepared.markers, index);
+        let markers = markers_of(prepared.markers(), index);
         for digest in keyed.needs(markers) {
             if !fold.keys.is_loaded(digest) {
                 fold.load(digest, &[]);
@@ -161,14 +161,14 @@ fn markers(input: &[u8]) -> Option<()> {
     };
     let prepared = carried(input)?;
     prepared.check_at(Offset(0), &name()).ok()?;
-    let printed = Vec::from_iter(prepared.markers.iter().map(Marker::to_string));
+    let printed = Vec::from_iter(prepared.markers().iter().map(Marker::to_string));
     let again = carried(printed.join("\n").as_bytes()).expect("printed markers");
     assert_eq!(again.markers, prepared.markers);
 
     let mut fold = Lifetimes::new(DigestSeed(1, 2));
     fold.enable_key_markers();
     for (offset, is_live) in (0..).map(Offset).zip(survivors(fold, &prepared)) {
-        let spanning = prepared.markers.iter();
+        let spanning = prepared.markers().iter();
         let mut spanning = spanning.filter(|marker| marker.span(Offset(0)).contains(&offset));
         match is_live {
             true => assert!(spanning.all(Marker::is_about_key)),
