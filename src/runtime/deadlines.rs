@@ -6,16 +6,19 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::future::poll_fn;
+use std::panic::Location;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use glommio::TaskQueueHandle;
 use glommio::timer::Timer;
+use rustix::time::ClockId;
 
+use super::stall::{self, Culprit, Timed};
 use super::{Histogram, Scheduler};
 
 /// The longest a shard sleeps. It bounds the stall if glommio parks with runnable tasks.
@@ -29,7 +32,7 @@ type Deadline = (Duration, u64);
 pub(super) struct Deadlines(Rc<State>);
 
 struct State {
-    started: Instant,
+    started: Duration,
     waiting: RefCell<BTreeMap<Deadline, Waker>>,
     last_id: Cell<u64>,
     /// When the glommio timer fires. Only an earlier deadline needs to wake the driver.
@@ -42,7 +45,7 @@ impl Deadlines {
     /// Must be called on a running executor.
     pub fn start() -> Self {
         let deadlines = Self(Rc::new(State {
-            started: Instant::now(),
+            started: stall::read(ClockId::Boottime),
             waiting: RefCell::default(),
             last_id: Cell::new(0),
             armed_for: Cell::new(Duration::MAX),
@@ -62,9 +65,15 @@ impl Deadlines {
 }
 
 impl State {
+    /// glommio's timer stands still while the machine is suspended, so a deadline that passed
+    /// meanwhile is met within a tick.
+    fn uptime(&self) -> Duration {
+        stall::read(ClockId::Boottime).saturating_sub(self.started)
+    }
+
     fn drive(&self, cx: &mut Context<'_>, timer: &mut Option<Timer>) -> Poll<()> {
         loop {
-            let now = self.started.elapsed();
+            let now = self.uptime();
             if let Some(late) = now.checked_sub(self.armed_for.get()) {
                 self.lateness.record(late);
             }
@@ -90,6 +99,7 @@ impl State {
 
 impl Scheduler for Deadlines {
     fn spawn(&self, task: LocalBoxFuture<'static, ()>) {
+        let task = Timed::new(Culprit::SpawnedAt(Location::caller()), task);
         // `spawn_local` would poll the task at once, inside whatever the caller has borrowed.
         glommio::spawn_local_into(task, TaskQueueHandle::default())
             .expect("the default task queue is never removed")
@@ -102,7 +112,7 @@ impl Scheduler for Deadlines {
     }
 
     fn uptime(&self) -> Duration {
-        self.0.started.elapsed()
+        self.0.uptime()
     }
 
     fn sleep(&self, duration: Duration) -> LocalBoxFuture<'static, ()> {
@@ -163,7 +173,9 @@ impl Drop for Sleep {
 
 #[cfg(test)]
 mod tests {
-    use futures_util::future::{join, join_all};
+    use futures_util::StreamExt;
+    use futures_util::future::join;
+    use futures_util::stream::FuturesUnordered;
 
     use super::*;
     use crate::runtime::{Pacer, on_shards};
@@ -178,7 +190,8 @@ mod tests {
                 assert!(scheduler.uptime() - start >= wait);
                 woken.borrow_mut().push(start + wait);
             });
-            join_all(sleeps).await;
+            // This polls them in the order of their waking, even if the timer is late for all.
+            FuturesUnordered::from_iter(sleeps).count().await;
             assert!(woken.borrow().is_sorted());
         });
     }

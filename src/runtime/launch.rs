@@ -1,5 +1,6 @@
 //! Starts one pinned executor for each shard. They all end together.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::mpsc;
@@ -8,11 +9,20 @@ use glommio::{LocalExecutorBuilder, Placement};
 
 use super::Shard;
 use super::mesh::Ends;
+use super::stall::{Culprit, Timed};
 use crate::model::ShardId;
 
 /// The process stays within the default memlock limit of 8 MiB. Half is left for the rings, and
 /// glommio registers each executor's buffer with three of them.
 const REGISTERED_BYTES: usize = (4 << 20) / 3;
+
+thread_local! {
+    static IS_SHARD: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(super) fn is_shard_thread() -> bool {
+    IS_SHARD.get()
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum LaunchError {
@@ -82,7 +92,8 @@ fn execute<F: Future>(core: usize, count: usize, work: F) -> Result<F::Output, L
         .io_memory(REGISTERED_BYTES / count)
         .make()
         .map_err(|error| refuse(error.to_string()))?;
-    Ok(executor.run(work))
+    IS_SHARD.set(true);
+    Ok(executor.run(Timed::new(Culprit::Named("main"), work)))
 }
 
 /// Asks the kernel for a ring, so that its refusal is reported as it gave it.

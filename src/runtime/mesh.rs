@@ -76,9 +76,7 @@ impl Ends {
         let (links, receivers) = join(join_all(senders), join_all(receivers)).await;
         let mesh = Mesh {
             links: links.into_iter().collect(),
-            last_call: Cell::new(0),
-            awaited: RefCell::default(),
-            running: RefCell::default(),
+            ..Mesh::default()
         };
         (mesh, receivers)
     }
@@ -121,6 +119,7 @@ enum Awaited {
     Answered(Value),
 }
 
+#[derive(Default)]
 pub(super) struct Mesh {
     links: FxHashMap<ShardId, Rc<Link>>,
     last_call: Cell<u64>,
@@ -191,6 +190,8 @@ pub struct Call<R>(Route<R>);
 enum Route<R> {
     Local(Task<R>),
     Remote(Remote<R>),
+    #[cfg(test)]
+    Alone(LocalBoxFuture<'static, R>),
 }
 
 struct Remote<R> {
@@ -204,6 +205,11 @@ impl<R: 'static> Call<R> {
     pub(super) fn local(work: impl Future<Output = R> + 'static) -> Self {
         Self(Route::Local(glommio::spawn_local(work)))
     }
+
+    #[cfg(test)]
+    pub(super) fn alone(answer: LocalBoxFuture<'static, R>) -> Self {
+        Self(Route::Alone(answer))
+    }
 }
 
 impl<R> Unpin for Call<R> {}
@@ -214,6 +220,8 @@ impl<R: 'static> Future for Call<R> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<R> {
         let remote = match &mut self.0 {
             Route::Local(task) => return task.poll_unpin(cx),
+            #[cfg(test)]
+            Route::Alone(answer) => return answer.poll_unpin(cx),
             Route::Remote(remote) => remote,
         };
         let mut awaited = remote.mesh.awaited.borrow_mut();

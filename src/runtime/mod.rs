@@ -1,6 +1,8 @@
 //! Shards, and the tools that tasks on one shard use to wait for each other.
 
 mod allocator;
+#[cfg(test)]
+mod alone;
 mod budget;
 mod deadlines;
 mod file_system;
@@ -12,6 +14,7 @@ mod process;
 mod scheduler;
 mod shard;
 mod signal;
+mod stall;
 mod throttle;
 mod turn;
 mod wait;

@@ -8,12 +8,14 @@ use futures_util::future::LocalBoxFuture;
 /// Belongs to one shard.
 pub trait Scheduler {
     /// Runs a task to its end, starting no sooner than the caller's next `.await`.
+    /// The stall detector names it by the place of this call.
+    #[track_caller]
     fn spawn(&self, task: LocalBoxFuture<'static, ()>);
 
     /// Milliseconds since the Unix epoch. It may step back.
     fn now_ms(&self) -> i64;
 
-    /// Time since some fixed moment. It never steps back.
+    /// Time since some fixed moment. It never steps back, and goes on while the machine is suspended.
     fn uptime(&self) -> Duration;
 
     /// Waits at least this long. Dropping the future frees its deadline.

@@ -1,15 +1,17 @@
 //! One pinned executor, the services that live on it, and its way to the other shards.
 
-use std::any::{Any, TypeId, type_name};
+use std::any::{Any, TypeId, type_name, type_name_of_val};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, join_all};
 use rustc_hash::FxHashMap;
 
 use super::deadlines::Deadlines;
 use super::mesh::{Call, Ends, Mesh, Message};
+use super::stall::{self, Culprit, Timed};
 use super::{Report, Scheduler, Signal};
 use crate::model::ShardId;
 
@@ -20,7 +22,8 @@ pub struct Shard {
     id: ShardId,
     count: usize,
     scheduler: Rc<dyn Scheduler>,
-    deadlines: Deadlines,
+    /// `None` on a shard that has no executor of its own.
+    deadlines: Option<Deadlines>,
     mesh: Rc<Mesh>,
     services: RefCell<FxHashMap<TypeId, Rc<dyn Any>>>,
     collectors: RefCell<Vec<Collector>>,
@@ -30,13 +33,17 @@ pub struct Shard {
 }
 
 impl Shard {
-    pub(super) async fn connect(id: ShardId, count: usize, ends: Ends) -> Rc<Self> {
-        let deadlines = Deadlines::start();
-        let (mesh, receivers) = ends.connect().await;
+    fn new(
+        id: ShardId,
+        count: usize,
+        scheduler: Rc<dyn Scheduler>,
+        deadlines: Option<Deadlines>,
+        mesh: Mesh,
+    ) -> Rc<Self> {
         let shard = Rc::new(Self {
             id,
             count,
-            scheduler: Rc::new(deadlines.clone()),
+            scheduler,
             deadlines,
             mesh: Rc::new(mesh),
             services: RefCell::default(),
@@ -46,6 +53,25 @@ impl Shard {
             stop: Signal::default(),
         });
         shard.provide(shard.clone());
+        shard
+    }
+
+    /// The only shard of a process that runs on `scheduler`, with no executor of its own.
+    #[cfg(test)]
+    pub fn alone(scheduler: Rc<dyn Scheduler>) -> Rc<Self> {
+        Self::new(ShardId(0), 1, scheduler, None, Mesh::default())
+    }
+
+    /// Drops the services, which hold on to the shard, so that a simulated process is freed.
+    #[cfg(test)]
+    pub fn dismantle(&self) {
+        drop((self.services.take(), self.collectors.take()));
+    }
+
+    pub(super) async fn connect(id: ShardId, count: usize, ends: Ends) -> Rc<Self> {
+        let deadlines = Deadlines::start();
+        let (mesh, receivers) = ends.connect().await;
+        let shard = Self::new(id, count, Rc::new(deadlines.clone()), Some(deadlines), mesh);
         for (from, receiver) in receivers {
             let this = shard.clone();
             shard.spawn(async move {
@@ -77,6 +103,7 @@ impl Shard {
     }
 
     /// Runs a task to its end, starting no sooner than the caller's next `.await`.
+    #[track_caller]
     pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
         self.scheduler.spawn(Box::pin(task));
     }
@@ -107,14 +134,20 @@ impl Shard {
     where
         F: Future<Output: Send> + 'static,
     {
+        #[cfg(test)]
+        if self.deadlines.is_none() {
+            return Call::alone(super::alone::start(&*self.scheduler, work(self.service())));
+        }
+        let culprit = Culprit::Named(type_name_of_val(&work));
         if to == self.id {
-            return Call::local(work(self.service()));
+            return Call::local(Timed::new(culprit, work(self.service())));
         }
         self.mesh.call(
             to,
             Box::new(move |shard| {
-                let work = work(shard.service());
-                Box::pin(async move { Box::new(work.await) as Box<dyn Any + Send> })
+                let work = stall::time(culprit, || work(shard.service()));
+                let work = work.map(|value| Box::new(value) as Box<dyn Any + Send>);
+                Box::pin(Timed::new(culprit, work))
             }),
         )
     }
@@ -135,8 +168,9 @@ impl Shard {
         if to == self.id {
             return action(self.service());
         }
-        let action = Box::new(move |shard: &Shard| action(shard.service()));
-        self.mesh.send(to, Message::Post(action));
+        let culprit = Culprit::Named(type_name_of_val(&action));
+        let action = move |shard: &Shard| stall::time(culprit, || action(shard.service()));
+        self.mesh.send(to, Message::Post(Box::new(action)));
     }
 
     /// Adds to what this shard says when metrics are gathered.
@@ -157,6 +191,9 @@ impl Shard {
     async fn report(self: Rc<Self>) -> Report {
         let parts: Vec<_> = self.collectors.borrow().iter().map(|c| c()).collect();
         let mut report: Report = join_all(parts).await.into_iter().collect();
+        let Some(deadlines) = &self.deadlines else {
+            return report;
+        };
         // glommio starts its figures again each time they are read.
         let busy = self.busy.get() + glommio::executor().executor_stats().executor_runtime();
         self.busy.set(busy);
@@ -172,7 +209,13 @@ impl Shard {
             "whittle_shard_stall_seconds",
             "How late the shard's timer fired, because other work held the shard.",
             &labels,
-            self.deadlines.lateness(),
+            deadlines.lateness(),
+        );
+        report.gauge(
+            "whittle_shard_longest_stall_seconds",
+            "The most CPU time that a task has used without yielding, since the start.",
+            &labels,
+            stall::longest().as_secs_f64(),
         );
         report
     }

@@ -1,13 +1,14 @@
 //! Tells tasks on one shard that something has changed.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 
 /// Wakes every task that waits on it.
 #[derive(Default)]
 pub struct Signal {
-    waiters: RefCell<Vec<(u64, Waker)>>,
+    waiters: RefCell<BTreeMap<u64, Waker>>,
     last_ticket: Cell<u64>,
 }
 
@@ -46,16 +47,13 @@ struct Waiter<'a> {
 impl Waiter<'_> {
     fn register(&self, waker: &Waker) {
         let mut waiters = self.signal.waiters.borrow_mut();
-        match waiters.iter_mut().find(|(t, _)| *t == self.ticket) {
-            Some((_, known)) => known.clone_from(waker),
-            None => waiters.push((self.ticket, waker.clone())),
-        }
+        let known = waiters.entry(self.ticket);
+        known.or_insert_with(|| waker.clone()).clone_from(waker);
     }
 }
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        let mut waiters = self.signal.waiters.borrow_mut();
-        waiters.retain(|(ticket, _)| *ticket != self.ticket);
+        self.signal.waiters.borrow_mut().remove(&self.ticket);
     }
 }
