@@ -1,21 +1,19 @@
 //! `whittle bench`: loads any Kafka broker, and reports what it did.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::Args;
+use clap::{Args, ValueHint};
 
 use super::connect::{Connect, parse_assignment};
 use super::units::{format_size, parse_duration, parse_size};
 use crate::client::load::{self, KeyDistributor, Progress, Report, Workload};
 use crate::client::printable;
-use crate::model::Codec;
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
+use crate::model::{Codec, TextFile};
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -28,10 +26,10 @@ pub struct Bench {
     #[arg(long)]
     json: bool,
     /// Also write the result to this file as JSON
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     json_file: Option<PathBuf>,
     /// Draw latency by percentile in this file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     svg: Option<PathBuf>,
     /// Run nothing, and draw these JSON results together
     #[arg(long, value_name = "FILE", num_args = 1.., requires = "svg", conflicts_with = "workload")]
@@ -252,12 +250,7 @@ impl Bench {
 }
 
 fn read(path: &Path) -> Result<Workload> {
-    let mut file = Vec::new();
-    File::open(path)?
-        .take(MAX_FILE_BYTES + 1)
-        .read_to_end(&mut file)?;
-    ensure!(file.len() as u64 <= MAX_FILE_BYTES, "it is above 1 MiB");
-    let (workload, unused) = Workload::from_yaml(&file)?;
+    let (workload, unused) = Workload::from_yaml(&TextFile::read(path)?.lossy())?;
     if !unused.is_empty() {
         let names = printable(&unused.join(", "));
         let _ = writeln!(
@@ -271,7 +264,8 @@ fn read(path: &Path) -> Result<Workload> {
 fn plot_together(title: &str, results: &[PathBuf], svg: &Path) -> Result<()> {
     let mut curves = Vec::new();
     for path in results {
-        let load = || Ok::<Report, anyhow::Error>(serde_json::from_slice(&std::fs::read(path)?)?);
+        let load =
+            || Ok::<Report, anyhow::Error>(serde_json::from_str(&TextFile::read(path)?.lossy())?);
         let report = load().with_context(|| format!("cannot read a result from {path:?}"))?;
         for (kind, latency) in report.latencies() {
             curves.push((format!("{}: {kind}", report.name), latency.curve.clone()));

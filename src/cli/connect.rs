@@ -6,8 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::Args;
 
+use super::lists::{List, all, list_of};
 use super::units::parse_duration;
 use crate::client::{self, Client, ClientError, Credentials, Mechanism, Settings, TlsFiles};
+use crate::model::{ErrorCode, TextFile};
 
 const PASSWORD_VARIABLE: &str = "KAFKA_PASSWORD";
 
@@ -22,11 +24,10 @@ pub struct Connect {
         alias = "bootstrap-server",
         env = "KAFKA_BOOTSTRAP",
         value_name = "HOST:PORT",
-        value_delimiter = ',',
-        value_parser = parse_broker,
+        value_parser = list_of(parse_broker),
         default_value = "localhost:9092"
     )]
-    bootstrap: Vec<String>,
+    bootstrap: Vec<List<String>>,
     /// How long to keep trying while brokers are away or leaders move
     #[arg(long, global = true, value_name = "TIME", value_parser = parse_timeout, default_value = "30s")]
     timeout: Duration,
@@ -66,7 +67,7 @@ impl Connect {
         };
         let tls = self.tls || files.authority.is_some() || files.identity.is_some();
         let settings = Settings {
-            bootstrap: self.bootstrap.clone(),
+            bootstrap: all(&self.bootstrap).cloned().collect(),
             tls: tls.then(|| client::tls_config(files)).transpose()?,
             credentials: self
                 .user
@@ -75,10 +76,17 @@ impl Connect {
                 .transpose()?,
             timeout: self.timeout,
         };
+        let is_padded = |it: &Credentials| it.password.trim() != it.password;
+        let is_padded = settings.credentials.as_ref().is_some_and(is_padded);
         Client::connect(settings).map_err(|error| match error {
             ClientError::Unreachable { .. } => anyhow::anyhow!(
                 "{error}; check --bootstrap, and whether the listener needs --tls or --user"
             ),
+            _ if is_padded && error.code() == Some(ErrorCode::SaslAuthenticationFailed) => {
+                anyhow::anyhow!(
+                    "{error}; the password starts or ends with white space, which counts"
+                )
+            }
             other => other.into(),
         })
     }
@@ -86,10 +94,12 @@ impl Connect {
     fn credentials(&self, user: &str) -> Result<Credentials> {
         let password = match &self.password_file {
             Some(path) => {
-                let text = std::fs::read_to_string(path);
+                let text = TextFile::read(path).and_then(TextFile::exact);
                 let text = text.with_context(|| format!("cannot read the password in {path:?}"))?;
-                let line = text.trim_start_matches('\u{feff}').lines().next();
-                line.unwrap_or_default().to_owned()
+                let line = text.lines().next().filter(|line| !line.is_empty());
+                let line =
+                    line.with_context(|| format!("{path:?} has no password on its first line"));
+                line?.to_owned()
             }
             None => std::env::var(PASSWORD_VARIABLE).ok().with_context(|| {
                 format!("--user needs a password: give --password-file, or set {PASSWORD_VARIABLE}")
@@ -109,7 +119,8 @@ fn parse_broker(text: &str) -> Result<String, String> {
     let address = text.split_once("://").map_or(text, |(_, address)| address);
     match address.rsplit_once(':').filter(|_| !address.ends_with(']')) {
         None if !address.is_empty() => Ok(format!("{address}:9092")),
-        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(address.into()),
+        Some(("", port)) if port.parse::<u16>().is_ok() => Ok(format!("localhost:{port}")),
+        Some((_, port)) if port.parse::<u16>().is_ok() => Ok(address.into()),
         _ => Err("write a host and a port, such as localhost:9092".into()),
     }
 }
@@ -142,13 +153,14 @@ mod tests {
         for (text, address) in [
             (" a:1", "a:1"),
             ("a", "a:9092"),
+            ("PLAINTEXT://:1", "localhost:1"),
             ("PLAINTEXT://a:1", "a:1"),
             ("[::1]", "[::1]:9092"),
             ("[::1]:2", "[::1]:2"),
         ] {
             assert_eq!(parse_broker(text).unwrap(), address);
         }
-        for bad in ["", ":1", "a:", "a:70000"] {
+        for bad in ["", ":", "a:", "a:70000"] {
             assert!(parse_broker(bad).is_err(), "{bad}");
         }
     }

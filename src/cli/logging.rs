@@ -14,11 +14,12 @@ pub enum LogFormat {
 /// Takes a level, then levels for single targets. A bare word that is no level is refused, since
 /// the filter would take it for a target and hide all else.
 pub fn parse_filter(text: &str) -> Result<String, String> {
-    let items: Vec<_> = text.split(',').map(str::trim).collect();
-    let levelled = items.iter().all(|item| {
-        let level = item.rsplit_once('=').map_or(*item, |(_, level)| level);
-        !level.is_empty() && level.parse::<LevelFilter>().is_ok()
-    });
+    let items: Vec<_> = super::lists::items(text).collect();
+    let levelled = !items.is_empty()
+        && items.iter().all(|item| {
+            let level = item.rsplit_once('=').map_or(*item, |(_, level)| level);
+            !level.is_empty() && level.parse::<LevelFilter>().is_ok()
+        });
     let filter = items.join(",");
     (levelled && EnvFilter::try_new(&filter).is_ok())
         .then_some(filter)
@@ -56,7 +57,7 @@ mod tests {
 
     #[test]
     fn a_misspelt_level_is_refused() {
-        assert_eq!(parse_filter("WARN, audit=off").unwrap(), "WARN,audit=off");
+        assert_eq!(parse_filter("WARN, audit=off,").unwrap(), "WARN,audit=off");
         for bad in ["warning", "", "info,whittle=loud"] {
             assert!(parse_filter(bad).is_err(), "{bad}");
         }

@@ -5,7 +5,9 @@ mod check;
 mod connect;
 mod host;
 mod inspect;
+mod lists;
 mod logging;
+mod paths;
 mod serve;
 mod settings;
 mod topic;
@@ -16,7 +18,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 #[derive(Parser)]
 #[command(version, about, args_override_self = true)]
@@ -60,7 +62,8 @@ pub fn run() -> ExitCode {
 fn dispatch() -> Result<()> {
     let (flags, variables) = (std::env::args_os().collect(), std::env::vars_os().collect());
     let arguments = settings::layered(Cli::command(), flags, &variables)?;
-    match Cli::parse_from(arguments).command {
+    let matches = paths::located(Cli::command()).get_matches_from(arguments);
+    match Cli::from_arg_matches(&matches)?.command {
         Command::Serve(serve) => serve.run(),
         Command::Topic(topic) => topic.run(),
         Command::Bench(bench) => bench.run(),

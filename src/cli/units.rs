@@ -41,9 +41,15 @@ pub fn format_size(bytes: u64) -> String {
 
 /// Reads `30s`, `10 minutes` or `1h30m`. A bare number could mean seconds or milliseconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    // `10M` is ten months to the parser, and never to the writer.
+    // `10M` would be ten months to the parser, which is far too long for a timeout.
     humantime::parse_duration(&text.trim().to_ascii_lowercase())
         .map_err(|_| "write a duration with its unit, such as 500ms, 30s, 1h30m or 7d".to_owned())
+}
+
+/// Whether a duration has the unit `M`, which some write for minutes and some for months.
+pub fn has_capital_m(text: &str) -> bool {
+    let mut units = text.split(|it: char| !it.is_alphabetic());
+    units.any(|unit| unit == "M")
 }
 
 #[cfg(test)]

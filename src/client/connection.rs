@@ -11,7 +11,7 @@ use kafka_protocol::protocol::{
 };
 
 use super::socket::{self, Interest, Socket};
-use super::{ClientError, Result, Settings, check, sasl};
+use super::{ClientError, Result, Settings, check, remedy, sasl};
 
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 const READ_BYTES: usize = 16 << 10;
@@ -214,7 +214,7 @@ impl Connection {
 }
 
 fn io_error(address: &str, cause: io::Error) -> ClientError {
-    if cause.get_ref().is_some_and(|e| e.is::<rustls::Error>()) {
+    if let Some(cause) = remedy::explain_io(&cause) {
         return ClientError::Failed(format!("TLS with {address} failed: {cause}"));
     }
     let address = super::printable(address);

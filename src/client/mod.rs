@@ -6,6 +6,8 @@ mod admin;
 mod cluster;
 mod connection;
 pub mod load;
+mod pem;
+pub mod remedy;
 mod sasl;
 mod socket;
 
@@ -13,6 +15,7 @@ use std::io;
 
 pub use admin::{ConfigChange, ConfigEntry, Edge, NewTopic};
 pub use cluster::{Client, Settings, TopicLayout};
+pub use pem::{read_certificates, read_identity};
 pub use sasl::{Credentials, Mechanism};
 pub use socket::{TlsFiles, tls_config, tls_provider};
 

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::ServerName;
+use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
-use super::{ClientError, Result};
+use super::{read_certificates, read_identity};
 
 pub struct Socket {
     tcp: TcpStream,
@@ -133,35 +133,20 @@ pub struct TlsFiles<'a> {
     pub identity: Option<(&'a Path, &'a Path)>,
 }
 
-pub fn tls_config(files: TlsFiles) -> Result<Arc<ClientConfig>> {
-    let unreadable = |path: &Path, what: &str, cause: &dyn std::fmt::Display| {
-        ClientError::Failed(format!("cannot read a PEM {what} from {path:?}: {cause}"))
-    };
-    let certificates = |path: &Path| {
-        let found = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
-        let found: Vec<_> = found.map_err(|cause| unreadable(path, "certificate", &cause))?;
-        if found.is_empty() {
-            return Err(unreadable(path, "certificate", &"it holds none"));
-        }
-        Ok(found)
-    };
+pub fn tls_config(files: TlsFiles) -> anyhow::Result<Arc<ClientConfig>> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match files.authority {
-        Some(path) => certificates(path)?,
+        Some(path) => read_certificates(path)?,
         None => rustls_native_certs::load_native_certs().certs,
     });
-    let failed = |cause: rustls::Error| ClientError::Failed(format!("cannot set up TLS: {cause}"));
-    let builder = ClientConfig::builder_with_provider(tls_provider());
-    let builder = builder
-        .with_safe_default_protocol_versions()
-        .map_err(failed)?;
-    let builder = builder.with_root_certificates(roots);
+    let builder = ClientConfig::builder_with_provider(tls_provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots);
     Ok(Arc::new(match files.identity {
         None => builder.with_no_client_auth(),
-        Some((chain, key)) => {
-            let key = PrivateKeyDer::from_pem_file(key).map_err(|e| unreadable(key, "key", &e))?;
-            let config = builder.with_client_auth_cert(certificates(chain)?, key);
-            config.map_err(failed)?
+        Some((certificate, key)) => {
+            let identity = SingleCertAndKey::from(read_identity(certificate, key)?);
+            builder.with_client_cert_resolver(Arc::new(identity))
         }
     }))
 }

@@ -10,6 +10,7 @@ mod keep;
 mod log_config;
 mod security_config;
 mod settings;
+mod text_file;
 mod topic_config;
 mod topic_name;
 
@@ -25,6 +26,7 @@ pub use keep::{Keep, KeepRules};
 pub use log_config::LogConfig;
 pub use security_config::{ClientCertificates, Mechanism, Password, SecurityConfig, TlsFiles};
 pub use settings::{Kind, SETTINGS, Setting};
+pub use text_file::TextFile;
 pub use topic_config::{ConfigSource, TopicConfig};
 pub use topic_name::{
     METADATA_TOPIC, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, is_internal_topic, validate_topic_name,

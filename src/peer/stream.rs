@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::hello::{MAX_HELLO_BYTES, Preamble};
+use crate::client::remedy;
 use crate::runtime::Socket;
 
 /// Both ends of mutual TLS.
@@ -35,6 +36,10 @@ pub fn refusal(cause: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause.to_string())
 }
 
+fn explained(error: io::Error) -> io::Error {
+    remedy::explain_io(&error).map_or(error, refusal)
+}
+
 pub async fn read_preamble(socket: &mut Socket) -> io::Result<Preamble> {
     let mut bytes = [0; Preamble::BYTES];
     socket.read_exact(&mut bytes).await?;
@@ -49,7 +54,9 @@ impl Stream {
         };
         let name = ServerName::try_from(host.to_owned()).map_err(refusal)?;
         let connecting = TlsConnector::from(tls.client.clone()).connect(name, socket);
-        Ok(Self::Tls(Box::new(connecting.await?.into())))
+        Ok(Self::Tls(Box::new(
+            connecting.await.map_err(explained)?.into(),
+        )))
     }
 
     pub async fn accepted(socket: Socket, tls: Option<&PeerTls>) -> io::Result<Self> {
@@ -57,7 +64,9 @@ impl Stream {
             return Ok(Self::Plain(socket));
         };
         let accepting = TlsAcceptor::from(tls.server.clone()).accept(socket);
-        Ok(Self::Tls(Box::new(accepting.await?.into())))
+        Ok(Self::Tls(Box::new(
+            accepting.await.map_err(explained)?.into(),
+        )))
     }
 
     pub fn io(&mut self) -> &mut dyn Duplex {

@@ -156,7 +156,7 @@ impl Line {
         tracing::info!(
             target: "audit",
             action = self.subject.action,
-            principal = self.subject.principal.as_str(),
+            principal = self.subject.principal.name(),
             client = self.subject.client.as_str(),
             address = %self.subject.address.to_canonical(),
             resource = self.subject.resource.as_str(),

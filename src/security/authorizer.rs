@@ -3,40 +3,14 @@
 //! What no entry allows is denied, and a denial beats any allowance.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::net::IpAddr;
 use std::ops::Bound;
-use std::sync::Arc;
 
 use super::acl::{ANY_USER, WILDCARD};
 use super::{
-    Acl, AclFilter, Entry, Operation, Pattern, PatternType, Permission, Resource, ResourceType,
+    Acl, AclFilter, Entry, Operation, Pattern, PatternType, Permission, Principal, Resource,
+    ResourceType,
 };
-
-/// Who a connection speaks for, as ACLs name it: `User:alice`.
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Principal(Arc<str>);
-
-impl Principal {
-    pub fn user(name: &str) -> Self {
-        Self(format!("User:{name}").into())
-    }
-
-    /// Every client of a listener that authenticates nobody.
-    pub fn anonymous() -> Self {
-        Self::user("ANONYMOUS")
-    }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Debug for Principal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
 
 /// A principal, and the address that it connects from.
 #[derive(Clone, Copy)]
@@ -48,13 +22,19 @@ pub struct Caller<'a> {
 impl Caller<'_> {
     /// What `entry` says of this caller doing `asked`, if it says anything.
     fn verdict(self, entry: &Entry, asked: Operation) -> Option<Permission> {
-        let covered = match entry.permission {
-            Permission::Allow => entry.operation.implies(asked),
-            Permission::Deny => [Operation::All, asked].contains(&entry.operation),
+        let (covered, named) = match entry.permission {
+            Permission::Allow => (
+                entry.operation.implies(asked),
+                self.principal.is(&entry.principal),
+            ),
+            Permission::Deny => (
+                [Operation::All, asked].contains(&entry.operation),
+                self.principal.may_be(&entry.principal),
+            ),
         };
         let here = |host: IpAddr| host.to_canonical() == self.address.to_canonical();
         let applies = covered
-            && (entry.principal == ANY_USER || entry.principal == self.principal.as_str())
+            && (named || entry.principal == ANY_USER)
             && (entry.host == WILDCARD || entry.host.parse().is_ok_and(here));
         applies.then_some(entry.permission)
     }

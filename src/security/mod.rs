@@ -4,7 +4,9 @@ mod acl;
 mod audit;
 mod authorizer;
 mod credential;
+mod principal;
 mod sasl;
+mod subject;
 mod tls;
 
 pub use acl::{
@@ -12,7 +14,9 @@ pub use acl::{
     ResourceType,
 };
 pub use audit::{AUDIT_PERIOD, Audit, Subject, span_both};
-pub use authorizer::{Acls, Caller, Principal};
+pub use authorizer::{Acls, Caller};
 pub use credential::{Credential, ScramHash, Users};
+pub use principal::Principal;
 pub use sasl::{Entropy, Exchange, Rejection, Step};
-pub use tls::{TlsIdentity, certificate_principal};
+pub use subject::certificate_principal;
+pub use tls::TlsIdentity;

@@ -1,26 +1,24 @@
 //! Loads certificates and keys, and makes rustls's configuration for either end of a connection.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result};
 use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::{self, PemObject};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
+use x509_cert::ext::pkix::{BasicConstraints, SubjectAltName};
 
-use super::Principal;
+use crate::client::{read_certificates, read_identity, remedy, tls_provider};
 use crate::model::{ClientCertificates, TlsFiles};
 
 /// Sessions are never resumed: rustls keeps them behind a lock that all shards would share.
 pub struct TlsIdentity {
-    chain: Vec<CertificateDer<'static>>,
-    key: PrivateKeyDer<'static>,
+    own: Arc<CertifiedKey>,
     authorities: Arc<RootCertStore>,
     provider: Arc<CryptoProvider>,
     /// When the broker's own certificate expires.
@@ -29,37 +27,37 @@ pub struct TlsIdentity {
 
 impl TlsIdentity {
     pub fn load(files: &TlsFiles) -> Result<Self> {
-        let chain = certificates(&files.certificate)?;
-        let own = Certificate::from_der(&chain[0])
-            .with_context(|| format!("cannot read the certificate in {:?}", files.certificate))?;
-        // The parser's own errors may quote a line of the key.
-        let key = PrivateKeyDer::from_pem_slice(&read(&files.key)?).map_err(|_| {
-            anyhow!(
-                "{:?} holds no private key in PEM that is not encrypted",
-                files.key
-            )
-        })?;
+        let path = &files.certificate;
+        let own = read_identity(path, &files.key)?;
+        let leaf = Certificate::from_der(own.end_entity_cert()?)
+            .with_context(|| format!("cannot read the certificate in {path:?}"))?;
+        let leaf = leaf.tbs_certificate();
+        // OpenSSL and Java take these, so they must not stop a broker whose clients use those.
+        let is_nameless = matches!(leaf.get_extension::<SubjectAltName>(), Ok(None));
+        let is_authority =
+            matches!(leaf.get_extension::<BasicConstraints>(), Ok(Some((_, it))) if it.ca);
+        for (applies, remedy) in [
+            (is_nameless, remedy::NO_NAMES),
+            (is_authority, remedy::AUTHORITY_AS_LEAF),
+        ] {
+            if applies {
+                tracing::warn!(
+                    "other nodes, whittle's commands and some clients will refuse {path:?}: {remedy}"
+                );
+            }
+        }
         let mut authorities = RootCertStore::empty();
         if let Some(path) = &files.authorities {
-            for authority in certificates(path)? {
+            for authority in read_certificates(path)? {
                 let added = authorities.add(authority);
                 added.with_context(|| format!("cannot use a certificate in {path:?}"))?;
             }
         }
-        let provider = crate::client::tls_provider();
-        rustls::sign::CertifiedKey::from_der(chain.clone(), key.clone_key(), &provider)
-            .with_context(|| {
-                format!(
-                    "cannot use {:?} as the key of {:?}",
-                    files.key, files.certificate
-                )
-            })?;
         Ok(Self {
-            not_after: own.tbs_certificate().validity().not_after.to_system_time(),
-            chain,
-            key,
+            not_after: leaf.validity().not_after.to_system_time(),
+            own,
             authorities: Arc::new(authorities),
-            provider,
+            provider: tls_provider(),
         })
     }
 
@@ -76,7 +74,7 @@ impl TlsIdentity {
         let mut config = ServerConfig::builder_with_provider(self.provider.clone())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
-            .with_single_cert(self.chain.clone(), self.key.clone_key())?;
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(self.own.clone())));
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(Arc::new(config))
@@ -88,33 +86,10 @@ impl TlsIdentity {
         let mut config = ClientConfig::builder_with_provider(self.provider.clone())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(self.authorities.clone())
-            .with_client_auth_cert(self.chain.clone(), self.key.clone_key())?;
+            .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(self.own.clone())));
         config.resumption = Resumption::disabled();
         Ok(Arc::new(config))
     }
-}
-
-/// Names the holder of a verified certificate by its whole subject, as Kafka does:
-/// `User:CN=orders,O=Acme`.
-pub fn certificate_principal(certificate: &CertificateDer) -> Option<Principal> {
-    let certificate = Certificate::from_der(certificate).ok()?;
-    let subject = certificate.tbs_certificate().subject().to_string();
-    (!subject.is_empty()).then(|| Principal::user(&subject))
-}
-
-fn read(path: &Path) -> Result<Vec<u8>> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
-    Ok(bytes
-        .strip_prefix("\u{feff}".as_bytes())
-        .unwrap_or(&bytes)
-        .to_vec())
-}
-
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Result<Vec<_>, pem::Error> = CertificateDer::pem_slice_iter(&read(path)?).collect();
-    let found = found.map_err(|_| anyhow!("{path:?} is not valid PEM"))?;
-    ensure!(!found.is_empty(), "{path:?} holds no certificate in PEM");
-    Ok(found)
 }
 
 #[cfg(test)]
@@ -123,6 +98,7 @@ mod tests {
     use rustls::{ClientConnection, Connection, ServerConnection};
 
     use super::*;
+    use crate::security::{Principal, certificate_principal};
 
     struct Authority {
         issuer: CertifiedIssuer<'static, KeyPair>,
@@ -189,7 +165,7 @@ mod tests {
         let (ours, theirs) = (Authority::new(), Authority::new());
         let broker = ours.issue("broker", 2999);
         let principal = handshake(&broker, &ours.issue("app", 2999)).unwrap();
-        assert_eq!(principal.unwrap().as_str(), r"User:CN=app,O=Acme\, Inc");
+        assert_eq!(principal.unwrap().name(), r"User:CN=app,O=Acme\, Inc");
         let expired = handshake(&broker, &ours.issue("old", 2001)).unwrap_err();
         assert!(expired.to_string().contains("expired"), "{expired}");
         let mut stranger = theirs.issue("app", 2999);

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{Row, Status};
 use crate::cli::units::format_size;
+use crate::runtime::FileSystem;
 
 const BLOCK_BYTES: usize = 4096;
 const TRIAL_BYTES: usize = 256 << 20;
@@ -30,26 +31,42 @@ fn scratch_file(directory: &Path, flags: i32) -> io::Result<File> {
 
 /// Some file systems accept `O_DIRECT` and ignore it. Only real direct I/O refuses a write that
 /// is not aligned.
-pub fn direct_io(directory: &Path) -> Row {
+///
+/// A host that is mounted into a container is often read-only there, and only there.
+pub fn direct_io(directory: &Path, is_mounted_host: bool) -> Row {
+    use io::ErrorKind::{NotADirectory, NotFound, ReadOnlyFilesystem};
+    // The broker asks for direct I/O everywhere but on tmpfs.
+    let is_tmpfs = || FileSystem::of(directory).is_ok_and(|it| it.is_memory);
     let refused = |error: &io::Error| error.raw_os_error() == Some(libc::EINVAL);
     let unaligned = scratch_file(directory, libc::O_DIRECT).map(|file| file.write_at(b"x", 1));
     let finding = match unaligned {
         Ok(Err(error)) if refused(&error) => (Status::Ok, "on".into()),
         Ok(Ok(_)) => (Status::Warn, "silently off".into()),
-        Err(error) if refused(&error) => (Status::Warn, "not supported".into()),
+        Err(error) if refused(&error) && is_tmpfs() => (Status::Warn, "off on tmpfs".into()),
+        Err(error) if refused(&error) => (Status::Fail, "not supported".into()),
+        Err(error) if error.kind() == ReadOnlyFilesystem && !is_mounted_host => {
+            (Status::Fail, "read-only".into())
+        }
+        Err(error) if matches!(error.kind(), NotADirectory | NotFound) => {
+            (Status::Fail, "no file can be made".into())
+        }
         Ok(Err(error)) | Err(error) => (Status::Warn, format!("unknown: {}", error.kind())),
     };
-    let why = "without it, writes are copied and wait on the page cache";
+    let why = "the broker opens its files for it; where it is off, writes wait on the page cache";
     Row::new("direct I/O", "on", why, Some(finding))
 }
 
-pub fn free_space(directory: &Path) -> Row {
+/// With less than `reserve_bytes`, the broker refuses records.
+pub fn free_space(directory: &Path, reserve_bytes: u64) -> Row {
     let finding = space(directory).map(|(free, total)| {
         let percent = (free as f64 * 100.0 / total.max(1) as f64).floor();
-        let status = Status::ok_if(free >= 10 << 30 && percent >= 10.0, Status::Warn);
+        let status = match free < reserve_bytes {
+            true => Status::Fail,
+            false => Status::ok_if(free >= 10 << 30 && percent >= 10.0, Status::Warn),
+        };
         (status, format!("{} ({percent}%)", format_size(free)))
     });
-    let why = "segments are preallocated, and a sweep copies before it frees";
+    let why = "a sweep copies before it frees; below min-free-space, records are refused";
     Row::new("free space", "10 GiB and 10%", why, finding)
 }
 

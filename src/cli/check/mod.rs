@@ -10,12 +10,17 @@ use anyhow::{Result, ensure};
 
 use super::host::{CpuSet, Host, Knob, Reading, nearest_existing};
 use super::settings::Inspection;
+use super::units::parse_size;
+use crate::model::Limits;
 
 #[derive(clap::Args)]
 pub struct Check {
     /// Also measure durable writes, with up to 256 MiB in a temporary file
     #[arg(long)]
     disk: bool,
+    /// The room on the disk below which the broker refuses records [default: the broker's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    min_free_space: Option<u64>,
     #[command(flatten)]
     target: Inspection,
 }
@@ -76,18 +81,22 @@ impl From<Knob> for Row {
 impl Check {
     pub fn run(self) -> Result<()> {
         let (host, place) = (self.target.host()?, &self.target.placement);
-        let directory = nearest_existing(&host.locate(&place.data_dir));
+        let is_mounted_host = host.locate("/") != Path::new("/");
+        let directory = nearest_existing(&host.locate(std::path::absolute(&place.data_dir)?));
+        let reserve_bytes = self
+            .min_free_space
+            .unwrap_or(Limits::default().min_free_bytes);
         let mut rows = vec![
             kernel(&host),
             process::io_uring(),
             process::locked_memory(),
             process::open_files(),
             file_system(&host, &place.data_dir),
-            disk::direct_io(&directory),
-            disk::free_space(&directory),
+            disk::direct_io(&directory, is_mounted_host),
+            disk::free_space(&directory, reserve_bytes),
         ];
         rows.extend(tunables(&host, &place.data_dir, place.cpus.as_ref()));
-        if self.disk {
+        if self.disk && rows.iter().all(|row| row.status != Status::Fail) {
             rows.extend(disk::measure(&directory)?);
         }
         let out = &mut io::stdout();

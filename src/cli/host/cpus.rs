@@ -27,17 +27,18 @@ impl FromStr for CpuSet {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let advice = || format!("write CPUs below {MAX_CPUS} as in 2-15 or 0,2,4-7");
         let mut cpus = BTreeSet::new();
-        for item in text.split(',') {
+        for item in crate::cli::lists::items(text) {
             let (first, last) = item.split_once('-').unwrap_or((item, item));
             match [first, last].map(|end| end.trim().parse::<usize>()) {
                 [Ok(first), Ok(last)] if first <= last && last < MAX_CPUS => {
                     cpus.extend(first..=last);
                 }
-                _ => return Err(format!("write CPUs below {MAX_CPUS} as in 2-15 or 0,2,4-7")),
+                _ => return Err(advice()),
             }
         }
-        Ok(Self(cpus))
+        (!cpus.is_empty()).then_some(Self(cpus)).ok_or_else(advice)
     }
 }
 
@@ -58,9 +59,9 @@ mod tests {
 
     #[test]
     fn a_list_is_read_in_any_order_and_written_in_runs() {
-        let cpus: CpuSet = "7, 2-4,3,0".parse().unwrap();
+        let cpus: CpuSet = "7, 2-4,3,0,".parse().unwrap();
         assert_eq!(cpus.to_string(), "0,2-4,7");
-        for bad in ["", "4-2", "1,,2", "a", "0-99999999999", "-1"] {
+        for bad in ["", "4-2", ",", "a", "0-99999999999", "-1"] {
             assert!(bad.parse::<CpuSet>().is_err(), "{bad}");
         }
     }

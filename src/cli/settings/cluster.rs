@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::listeners::{parse_address, parse_host};
+use crate::cli::lists::{List, all, list_of};
 use crate::cli::units::parse_size;
 use crate::model::{ClusterConfig, Endpoint, NodeId, TlsFiles};
 
@@ -16,8 +17,8 @@ pub struct ClusterSettings {
     #[arg(long, value_name = "ID", default_value = "1", value_parser = parse_node_id)]
     pub node_id: NodeId,
     /// The nodes of the cluster, this one included, as ID@HOST:PORT. Repeat it, or part several with commas [default: a single node]
-    #[arg(long, value_name = "NODE", value_delimiter = ',', value_parser = parse_peer)]
-    peers: Vec<(NodeId, Endpoint)>,
+    #[arg(long, value_name = "NODE", value_parser = list_of(parse_peer))]
+    peers: Vec<List<(NodeId, Endpoint)>>,
     /// Where other nodes connect [default: this node's address in --peers]
     #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
     rpc_listen: Option<SocketAddr>,
@@ -57,7 +58,7 @@ impl ClusterSettings {
             return Ok(None);
         }
         let mut peers = BTreeMap::new();
-        for (id, address) in self.peers {
+        for (id, address) in all(&self.peers).cloned() {
             ensure!(
                 !peers.values().any(|known| *known == address),
                 "--peers has the address {address} twice"

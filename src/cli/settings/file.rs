@@ -3,20 +3,18 @@
 //! A key is a flag's name, with `-` or `_`. A table's name goes before its keys, so `cert` under
 //! `[tls]` is `tls-cert`. A relative path starts at the file's own directory.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, ValueHint};
 use toml::de::{DeTable, DeValue};
 
-use super::layers::{Assignment, Catalogue, assign, is_table};
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
+use super::layers::{Assignment, Catalogue, assign, assign_from, is_table};
+use crate::model::TextFile;
 
 pub fn read(catalogue: &Catalogue, path: &Path) -> Result<Vec<Assignment>> {
-    let text = read_text(path).with_context(|| format!("cannot read the settings in {path:?}"))?;
+    let text = TextFile::read(path).and_then(TextFile::exact);
+    let text = text.with_context(|| format!("cannot read the settings in {path:?}"))?;
     let mut reader = Reader {
         catalogue,
         path,
@@ -34,29 +32,6 @@ pub fn read(catalogue: &Catalogue, path: &Path) -> Result<Vec<Assignment>> {
     })?;
     reader.table("", table.get_ref())?;
     Ok(reader.assignments)
-}
-
-/// Reads a small file as any editor may have saved it: UTF-8 or UTF-16, with any line ends.
-pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    let mut file = File::open(path)?.take(MAX_FILE_BYTES + 1);
-    file.read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over 1 MiB");
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        let units = bytes.as_chunks().0.iter().copied().map(unit);
-        String::from_utf16(&units.collect::<Vec<_>>())
-    };
-    let text = match bytes[..] {
-        [0xFF, 0xFE, ..] => wide(u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] => wide(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let good = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            let line = good.split(|byte| *byte == b'\n').count();
-            anyhow!("line {line} is not UTF-8; save the file as UTF-8")
-        })?,
-    };
-    let text = text.trim_start_matches('\u{feff}');
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Names a character that pasting from a web page brings, and that the eye does not catch.
@@ -133,19 +108,27 @@ impl Reader<'_> {
     }
 
     fn setting(&mut self, setting: &Arg, value: &DeValue) -> Result<()> {
+        let base = self.path.parent().unwrap_or(self.path);
         let values = match (setting.get_action(), value) {
             (ArgAction::Append, DeValue::Array(items)) => {
                 let items = items.iter().map(|item| plain(item.get_ref()));
                 items.collect::<Result<_>>()?
             }
+            (_, DeValue::Array(items)) if items.len() > 1 && !takes_commas(setting) => {
+                // A directory with all the names in its own may hold a broker's data.
+                let joined = plain(value)?;
+                let is_path = setting.get_value_hint() == ValueHint::AnyPath;
+                ensure!(
+                    is_path && base.join(&joined).exists(),
+                    "it takes one value, not a list"
+                );
+                vec![joined]
+            }
             _ => vec![plain(value)?],
         };
         for value in values {
-            let value = match (setting.get_value_hint(), self.path.parent()) {
-                (ValueHint::AnyPath, Some(home)) if !value.is_empty() => home.join(value).into(),
-                _ => std::ffi::OsString::from(value),
-            };
-            self.assignments.push(assign(setting, &value)?);
+            self.assignments
+                .push(assign_from(base, setting, value.as_ref())?);
         }
         Ok(())
     }
@@ -168,6 +151,11 @@ impl Reader<'_> {
         }
         Ok(())
     }
+}
+
+/// Whether the setting's one value is a list.
+fn takes_commas(setting: &Arg) -> bool {
+    matches!(setting.get_value_names(), Some([name]) if name == "LIST" || name == "FILTER")
 }
 
 /// A value as it would be written after its flag.

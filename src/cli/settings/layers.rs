@@ -6,14 +6,15 @@ use std::collections::BTreeMap;
 use std::error::Error;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
-use clap::{Arg, Args, Command};
+use clap::{Arg, Args, Command, ValueHint};
 
 use super::{Settings, file};
+use crate::cli::paths::{Role, locate};
 
 const PREFIX: &str = "WHITTLE_";
 
@@ -53,13 +54,22 @@ pub fn is_table(setting: &Arg) -> bool {
     names.iter().any(|name| name == "NAME=VALUE")
 }
 
+/// Like [`assign`], for a value that may be a path. A relative one starts at `base`.
+pub fn assign_from(base: &Path, setting: &Arg, value: &OsStr) -> Result<Assignment> {
+    if setting.get_value_hint() != ValueHint::AnyPath || value.is_empty() {
+        return assign(setting, value);
+    }
+    let path = locate(value.as_ref(), base, Role::of(setting));
+    let path = path.map_err(|cause| anyhow!("{value:?} is not valid: {cause}"))?;
+    assign(setting, path.as_ref())
+}
+
 /// Runs a value through its flag's parser, so that a refusal can say where the value came from.
 pub fn assign(setting: &Arg, value: &OsStr) -> Result<Assignment> {
     let name = setting.get_long().unwrap_or_default().to_owned();
     let alone = Arg::new("value")
         .long(name.clone())
         .ignore_case(true)
-        .value_delimiter(setting.get_value_delimiter())
         .value_parser(setting.get_value_parser().clone());
     let assignment = (name, value.to_owned());
     let command = Command::new("serve").no_binary_name(true).arg(alone);
@@ -104,7 +114,12 @@ pub fn layered(
         Some(path.into())
     });
     let mut from_file = match path {
-        Some(path) => file::read(&catalogue, &path)?,
+        Some(path) => {
+            let found = locate(&path, "".as_ref(), Role::Input);
+            let found =
+                found.map_err(|cause| anyhow!("cannot read the settings in {path:?}: {cause}"));
+            file::read(&catalogue, &found?)?
+        }
         None => Vec::new(),
     };
     from_file.retain(|(name, _)| {
@@ -135,7 +150,8 @@ fn read_variables(
         };
         let name = name.to_ascii_lowercase().replace('_', "-");
         if let Some(setting) = catalogue.get(&name) {
-            assignments.push(assign(setting, value).with_context(|| variable.into_owned())?);
+            let assignment = assign_from("".as_ref(), setting, value);
+            assignments.push(assignment.with_context(|| variable.into_owned())?);
         // Kubernetes sets many such variables for a service named whittle, so only near misses count.
         } else if let (nearest, 0.75..) = catalogue.nearest(&name) {
             let nearest = nearest.to_ascii_uppercase().replace('-', "_");

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use crate::cli::units::{format_size, parse_duration, parse_size};
+use crate::cli::units::{format_size, has_capital_m, parse_duration, parse_size};
 use crate::model::Limits;
 
 #[derive(clap::Args)]
@@ -34,9 +34,9 @@ pub struct LimitSettings {
     #[arg(default_value = time(|it| it.max_transaction_timeout))]
     max_transaction_timeout: Duration,
     /// Forget committed offsets that their group has not used for this long
-    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
+    #[arg(long, value_name = "DURATION", value_parser = Retention::parse)]
     #[arg(default_value = time(|it| it.offset_retention))]
-    offset_retention: Duration,
+    offset_retention: Retention,
     /// Refuse to store records when the disk has less room than this
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     #[arg(default_value = size(|it| it.min_free_bytes))]
@@ -53,6 +53,9 @@ pub struct LimitSettings {
 
 impl LimitSettings {
     pub fn resolve(&self) -> Limits {
+        if self.offset_retention.has_capital_m {
+            tracing::warn!("M in --offset-retention is minutes; for a month, write 30d");
+        }
         Limits {
             max_request_bytes: self.max_request_size,
             max_inflated_bytes: self.max_inflated_size,
@@ -61,11 +64,27 @@ impl LimitSettings {
             max_connections: self.max_connections.get(),
             max_producers: self.max_producers.get(),
             max_transaction_timeout: self.max_transaction_timeout,
-            offset_retention: self.offset_retention,
+            offset_retention: self.offset_retention.time,
             min_free_bytes: self.min_free_space,
             idle_timeout: self.idle_timeout,
             stall_timeout: self.stall_timeout,
         }
+    }
+}
+
+/// The one limit for which months would make sense too.
+#[derive(Clone)]
+struct Retention {
+    time: Duration,
+    has_capital_m: bool,
+}
+
+impl Retention {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(Self {
+            time: parse_timeout(text)?,
+            has_capital_m: has_capital_m(text),
+        })
     }
 }
 

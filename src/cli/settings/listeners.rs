@@ -4,17 +4,18 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use anyhow::{Result, bail, ensure};
 
+use crate::cli::lists::{List, all, list_of};
 use crate::model::{Endpoint, Listener};
 
 #[derive(clap::Args)]
 pub struct ListenerSettings {
     /// Where clients connect: [NAME=][PROTOCOL://]HOST:PORT, with the protocol plaintext, ssl, sasl_plaintext or sasl_ssl. Repeat it, or part several with commas
-    #[arg(long, value_name = "LISTENER", value_delimiter = ',')]
-    #[arg(default_value = "127.0.0.1:9092", value_parser = Listen::parse)]
-    listen: Vec<Listen>,
+    #[arg(long, value_name = "LISTENER")]
+    #[arg(default_value = "127.0.0.1:9092", value_parser = list_of(Listen::parse))]
+    listen: Vec<List<Listen>>,
     /// What clients are told to connect to: [NAME=]HOST[:PORT], for the named listener or for all [default: the address that they reached]
-    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = Advertise::parse)]
-    advertise: Vec<Advertise>,
+    #[arg(long, value_name = "ADDRESS", value_parser = list_of(Advertise::parse))]
+    advertise: Vec<List<Advertise>>,
     /// Where /ready and /metrics are served, or off
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:9644")]
     #[arg(value_parser = AdminAddress::parse)]
@@ -24,29 +25,29 @@ pub struct ListenerSettings {
 impl ListenerSettings {
     pub fn resolve(&self) -> Result<Vec<Listener>> {
         let mut listeners: Vec<Listener> = Vec::new();
-        for Listen { named, listener } in &self.listen {
+        let advertised: Vec<_> = all(&self.advertise).cloned().collect();
+        for Listen { named, listener } in all(&self.listen) {
             let mut listener = listener.clone();
             if listeners.iter().any(|it| it.name == listener.name) {
                 ensure!(!named, "--listen has two listeners named {}", listener.name);
                 listener.name += &format!("-{}", listeners.len() + 1);
             }
             let own = |it: &&Advertise| it.listener.as_ref() == Some(&listener.name);
-            let general = self.advertise.iter().find(|it| it.listener.is_none());
-            listener.advertised = self
-                .advertise
-                .iter()
-                .find(own)
-                .or(general)
-                .map(|it| Endpoint {
-                    host: it.host.clone(),
-                    port: it.port.unwrap_or(listener.bind.port()),
-                });
+            let general = advertised.iter().find(|it| it.listener.is_none());
+            if let Some(Advertise { host, port, .. }) = advertised.iter().find(own).or(general) {
+                let port = port.unwrap_or(listener.bind.port());
+                ensure!(
+                    host.is_some() || port == listener.bind.port(),
+                    "--advertise needs a host, to tell clients of port {port}"
+                );
+                listener.advertised = host.clone().map(|host| Endpoint { host, port });
+            }
             listeners.push(listener);
         }
         let names: Vec<_> = listeners.iter().map(|it| it.name.as_str()).collect();
         let all = names.join(", ");
-        for (at, advertise) in self.advertise.iter().enumerate() {
-            let repeated = self.advertise[..at]
+        for (at, advertise) in advertised.iter().enumerate() {
+            let repeated = advertised[..at]
                 .iter()
                 .any(|it| it.listener == advertise.listener);
             match advertise.listener.as_deref() {
@@ -81,7 +82,7 @@ impl Listen {
             "sasl_plaintext" => (true, false),
             "sasl_ssl" => (true, true),
             _ => {
-                return Err("the protocols are plaintext, ssl, sasl_plaintext and sasl_ssl".into());
+                return Err("the protocols are plaintext, ssl, sasl_plaintext and sasl_ssl; name a listener as in internal=ssl://:9093".into());
             }
         };
         Ok(Self {
@@ -100,7 +101,8 @@ impl Listen {
 #[derive(Clone)]
 struct Advertise {
     listener: Option<String>,
-    host: String,
+    /// Without one, as in `PLAINTEXT://:9092`, clients are told the address that they reached.
+    host: Option<String>,
     port: Option<u16>,
 }
 
@@ -112,7 +114,10 @@ impl Advertise {
             Some((scheme, address)) => (name.or(Some(scheme.to_ascii_lowercase())), address),
             None => (name, rest),
         };
-        let (host, port) = parse_host(address)?;
+        let (host, port) = match address.strip_prefix(':').map(str::parse) {
+            Some(Ok(port)) => (None, Some(port)),
+            _ => parse_host(address).map(|(host, port)| (Some(host), port))?,
+        };
         Ok(Self {
             listener,
             host,
@@ -168,14 +173,12 @@ fn split_name(text: &str) -> Result<(Option<String>, &str), String> {
 }
 
 /// An address to bind. A name is looked up once, and its IPv4 address is preferred.
+/// No host is every interface, as in Kafka.
 pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let advice = "write HOST:PORT, such as 127.0.0.1:9092, or 0.0.0.0:9092 for every interface";
-    let text = text.trim();
-    let (host, _) = text.rsplit_once(':').ok_or(advice)?;
-    if host.is_empty() {
-        return Err(advice.into());
-    }
-    let found = text
+    let (host, port) = text.trim().rsplit_once(':').ok_or(advice)?;
+    let host = if host.is_empty() { "0.0.0.0" } else { host };
+    let found = format!("{host}:{port}")
         .to_socket_addrs()
         .map_err(|error| format!("{error}; {advice}"))?;
     found.min_by_key(SocketAddr::is_ipv6).ok_or(advice.into())

@@ -9,6 +9,7 @@ mod layers;
 mod limits;
 mod listeners;
 mod security;
+mod super_users;
 #[cfg(test)]
 mod tests;
 
@@ -20,8 +21,9 @@ use clap::ArgAction;
 use clap::builder::BoolishValueParser;
 
 use super::host::{CpuSet, Host};
+use super::lists::{List, all};
 use super::logging::{LogFormat, parse_filter};
-use super::units::{format_size, parse_duration, parse_size};
+use super::units::{format_size, has_capital_m, parse_duration, parse_size};
 use crate::model::{BrokerConfig, TopicConfig};
 
 pub use layers::layered;
@@ -101,14 +103,9 @@ pub struct Settings {
     )]
     default_partitions: NonZeroU16,
     /// A config for every topic that does not set its own, such as retention.ms=30d. Repeat it, or part several with ;
-    #[arg(
-        long,
-        help_heading = "Topics",
-        value_name = "NAME=VALUE",
-        value_delimiter = ';'
-    )]
-    #[arg(value_parser = parse_topic_default)]
-    topic_defaults: Vec<(String, String)>,
+    #[arg(long, help_heading = "Topics", value_name = "NAME=VALUE")]
+    #[arg(value_parser = parse_topic_defaults)]
+    topic_defaults: Vec<List<(String, String)>>,
 
     #[command(flatten, next_help_heading = "Listeners")]
     listeners: listeners::ListenerSettings,
@@ -134,7 +131,7 @@ impl Settings {
             None => cpus.0.len().min(host.cpu_quota().unwrap_or(usize::MAX)),
         };
         let mut topic_defaults = TopicConfig::default();
-        for (name, value) in &self.topic_defaults {
+        for (name, value) in all(&self.topic_defaults) {
             topic_defaults.set(name, value)?;
         }
         let resolved = TopicConfig::default().resolve(&topic_defaults);
@@ -197,12 +194,27 @@ impl Memory {
     }
 }
 
+/// Only semicolons part them, since a value can be a list itself.
+fn parse_topic_defaults(text: &str) -> Result<List<(String, String)>, String> {
+    let pairs = text.split(';').filter(|pair| !pair.trim().is_empty());
+    pairs
+        .map(parse_topic_default)
+        .collect::<Result<_, _>>()
+        .map(List)
+}
+
 /// Kafka's topic configs take bare numbers. Here they may also have units.
 fn parse_topic_default(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
     let (name, value) = (name.trim(), value.trim());
     let value = match name.rsplit_once('.') {
         _ if value.parse::<i64>().is_ok() => value.to_owned(),
+        Some((_, "ms")) if has_capital_m(value) => {
+            return Err("M could be minutes or months; write min, or days as in 30d".into());
+        }
+        Some((_, "ms" | "bytes")) if value.contains('=') => {
+            return Err("part configs with a semicolon".into());
+        }
         Some((_, "ms")) => parse_duration(value)?.as_millis().to_string(),
         Some((_, "bytes")) => parse_size(value)?.to_string(),
         _ => value.to_owned(),

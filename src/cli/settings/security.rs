@@ -4,12 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::ArgAction;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use clap::{ArgAction, ValueEnum};
 
-use super::file::read_text;
 use super::limits::parse_timeout;
-use crate::model::{ClientCertificates, Listener, Mechanism, Password, SecurityConfig, TlsFiles};
+use super::super_users;
+use crate::cli::lists::{List, all, list_of};
+use crate::model::{
+    ClientCertificates, Listener, Mechanism, Password, SecurityConfig, TextFile, TlsFiles,
+};
 
 #[derive(clap::Args)]
 pub struct SecuritySettings {
@@ -26,12 +29,9 @@ pub struct SecuritySettings {
     #[arg(long, value_name = "MODE", ignore_case = true)]
     tls_client_auth: Option<ClientCertificates>,
     /// What SASL listeners offer
-    #[arg(long, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
-    #[arg(
-        default_value = "SCRAM-SHA-256,SCRAM-SHA-512,PLAIN",
-        hide_possible_values = true
-    )]
-    sasl_mechanisms: Vec<Mechanism>,
+    #[arg(long, value_name = "LIST", value_parser = list_of(parse_mechanism))]
+    #[arg(default_value = "SCRAM-SHA-256,SCRAM-SHA-512,PLAIN")]
+    sasl_mechanisms: Vec<List<Mechanism>>,
     /// Have SASL clients authenticate again this often [default: never]
     #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
     sasl_max_session: Option<Duration>,
@@ -41,8 +41,8 @@ pub struct SecuritySettings {
     #[arg(num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
     acls: bool,
     /// A user to whom ACLs do not apply. Repeat it, or part several with ;
-    #[arg(long, value_name = "NAME", value_delimiter = ';', value_parser = parse_principal)]
-    super_users: Vec<String>,
+    #[arg(long, value_name = "NAME", value_parser = super_users::parse)]
+    super_users: Vec<List<String>>,
     /// A user to create at start-up, unless it exists
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     bootstrap_user: Option<String>,
@@ -71,12 +71,16 @@ impl SecuritySettings {
         };
         let bootstrap_user = match (self.bootstrap_user, self.bootstrap_password_file) {
             (Some(user), Some(path)) => {
-                let text = read_text(&path).with_context(|| format!("cannot read {path:?}"))?;
+                let text = TextFile::read(&path).and_then(TextFile::exact);
+                let text = text.with_context(|| format!("cannot read {path:?}"))?;
                 let password = text.trim_end_matches('\n');
                 ensure!(
                     !password.is_empty() && !password.contains('\n'),
                     "{path:?} must hold a password on one line"
                 );
+                if password.trim() != password {
+                    tracing::warn!("the white space around the password in {path:?} is part of it");
+                }
                 Some((user, Password(password.to_owned())))
             }
             (None, None) => None,
@@ -85,19 +89,16 @@ impl SecuritySettings {
         Ok(SecurityConfig {
             tls,
             client_certificates,
-            mechanisms: self.sasl_mechanisms,
+            mechanisms: all(&self.sasl_mechanisms).copied().collect(),
             max_session: self.sasl_max_session,
             acls: self.acls,
-            super_users: self.super_users,
+            super_users: all(&self.super_users).cloned().collect(),
             bootstrap_user,
         })
     }
 }
 
-fn parse_principal(text: &str) -> Result<String, String> {
-    let text = text.trim();
-    match text.strip_prefix("User:").unwrap_or(text) {
-        "" | "*" => Err("write one user's name".into()),
-        name => Ok(format!("User:{name}")),
-    }
+fn parse_mechanism(text: &str) -> Result<Mechanism, String> {
+    let advice = "write a list of SCRAM-SHA-256, SCRAM-SHA-512 and PLAIN, parted by commas";
+    Mechanism::from_str(text, true).map_err(|_| advice.into())
 }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use super::*;
 use crate::cli::host::fake::FakeHost;
@@ -12,11 +12,19 @@ enum Cli {
     Serve(Settings),
 }
 
-/// Resolves settings on a machine with 8 CPUs and 8 GiB, in a cgroup with 3 CPUs and 2 GiB.
 fn resolve(
     file: impl AsRef<[u8]>,
     variables: &[(&str, &str)],
     flags: &str,
+) -> Result<BrokerConfig> {
+    resolve_flags(file, variables, &Vec::from_iter(flags.split_whitespace()))
+}
+
+/// Resolves settings on a machine with 8 CPUs and 8 GiB, in a cgroup with 3 CPUs and 2 GiB.
+fn resolve_flags(
+    file: impl AsRef<[u8]>,
+    variables: &[(&str, &str)],
+    flags: &[&str],
 ) -> Result<BrokerConfig> {
     let fake = FakeHost::with(&[
         ("/proc/meminfo", "MemTotal: 8388608 kB"),
@@ -28,10 +36,11 @@ fn resolve(
     let path = fake.host.locate("/etc/whittle.toml");
     std::fs::write(&path, file)?;
     let start = ["whittle", "serve", "--config", path.to_str().unwrap()].into_iter();
-    let flags = start.chain(flags.split_whitespace()).map(Into::into);
+    let flags = start.chain(flags.iter().copied()).map(Into::into);
     let variables = variables.iter().map(|(k, v)| (k.into(), v.into()));
     let arguments = layered(Cli::command(), flags.collect(), &variables.collect())?;
-    let Cli::Serve(settings) = Cli::try_parse_from(arguments)?;
+    let matches = crate::cli::paths::located(Cli::command()).try_get_matches_from(arguments)?;
+    let Cli::Serve(settings) = Cli::from_arg_matches(&matches)?;
     settings.resolve(&fake.host, &"0-7".parse().unwrap())
 }
 
@@ -117,6 +126,21 @@ fn a_mistake_in_the_file_is_given_its_line_and_a_remedy() {
             "line 1: idle-timeout: \"30\" is not valid: write a duration with",
         ),
         ("shards =\u{a0}2", "U+00A0, which is not a plain space"),
+        (
+            "data-dir = ['/a', '/b']",
+            "line 1: data-dir: it takes one value, not a list",
+        ),
+        (
+            "data-dir = '/no/a,/no/b'",
+            "this is a list, but the setting takes one path",
+        ),
+        ("tls-ca = ['a', 'b']", "one value, not a list"),
+        ("bootstrap-user = ['a', 'b']", "one value, not a list"),
+        ("super-users = 'admin,bob'", "part users with a semicolon"),
+        (
+            "topic-defaults = 'segment.ms=1h,flush.ms=1'",
+            "part configs with a semicolon",
+        ),
         ("log-format = 'xml'", "write one of text, json"),
         (
             "data-dir = 'a'\ndata_dir = 'b'",
@@ -170,7 +194,9 @@ fn settings_that_contradict_each_other_or_the_machine_are_refused() {
             "--cpus 6-9",
             "includes 8-9, but this process may only run on 0-7",
         ),
-        ("--listen :9092", "0.0.0.0:9092 for every interface"),
+        ("--listen 9092", "0.0.0.0:9092 for every interface"),
+        ("--advertise PLAINTEXT://:1", "needs a host"),
+        ("--peers ,", "may not be empty"),
         ("--listen ssl://[::1]:1", "needs --tls-cert and --tls-key"),
         ("--tls-cert c --tls-key k", "TLS is set up but unused"),
         ("--tls-client-auth required", "needs --tls-ca"),
@@ -194,4 +220,66 @@ fn a_password_file_is_found_beside_the_settings_and_never_printed() {
     let config = resolve(file, &[], "").unwrap();
     assert!(!format!("{config:?}").contains("s3cret"));
     assert_eq!(config.security.bootstrap_user.unwrap().1.0, "s3cret ");
+}
+
+/// The outcome of one setting as a key of the file, as a variable and as a flag.
+fn in_each_layer(name: &str, value: &str) -> [Result<BrokerConfig>; 3] {
+    let variable = format!("WHITTLE_{}", name.to_uppercase().replace('-', "_"));
+    [
+        resolve(format!("{name} = {value:?}"), &[], ""),
+        resolve("", &[(&variable, value)], ""),
+        resolve_flags("", &[], &[&format!("--{name}={value}")]),
+    ]
+}
+
+#[test]
+fn a_list_may_have_spaces_and_a_last_separator() {
+    for (name, typed, clean) in [
+        (
+            "sasl-mechanisms",
+            "PLAIN, scram-sha-256,",
+            "PLAIN,SCRAM-SHA-256",
+        ),
+        ("super-users", "User:admin; bob;", "admin;bob"),
+        (
+            "listen",
+            "PLAINTEXT://:9092,\n [::1]:2,",
+            "0.0.0.0:9092,[::1]:2",
+        ),
+        ("advertise", " a.test, ", "a.test"),
+        ("peers", "1@127.0.0.1:1, 2@b:1,", "1@127.0.0.1:1,2@b:1"),
+        ("cpus", "1, 3,", "1,3"),
+        (
+            "topic-defaults",
+            "segment.ms=1m; retention.ms=1month;",
+            "segment.ms=60000;retention.ms=2630016000",
+        ),
+        ("admin-listen", ":1", "0.0.0.0:1"),
+        ("idle-timeout", "5M", "300s"),
+    ] {
+        let expected = resolve("", &[], &format!("--{name}={clean}")).unwrap();
+        assert_ne!(expected, resolve("", &[], "").unwrap());
+        for config in in_each_layer(name, typed) {
+            assert_eq!(config.unwrap(), expected, "{name}");
+        }
+    }
+    let kafkas = resolve("advertise = 'PLAINTEXT://:9092'", &[], "").unwrap();
+    assert_eq!(kafkas.listeners[0].advertised, None);
+}
+
+#[test]
+fn a_value_that_could_mean_two_things_is_refused_in_each_layer() {
+    for (name, value, expected) in [
+        ("topic-defaults", "retention.ms=1M", "minutes or months"),
+        ("topic-defaults", "segment.ms=1y 6 M", "minutes or months"),
+        ("super-users", "admin,bob", "semicolon"),
+        ("data-dir", "/no/a, /no/b", "takes one path"),
+        ("data-dir", "$HOME/whittle", "not expanded"),
+        ("tls-ca", "/no/a:/no/b", "takes one path"),
+    ] {
+        for outcome in in_each_layer(name, value) {
+            let message = format!("{:#}", outcome.unwrap_err());
+            assert!(message.contains(expected), "{message}");
+        }
+    }
 }

@@ -44,6 +44,7 @@ pub(super) fn describe(client: &mut Client, name: &str) -> Result<Outcome> {
     let configs: BTreeMap<String, String> = configs
         .filter(|(_, entry)| entry.set_on_topic)
         .filter_map(|(name, entry)| Some((name, entry.value?)))
+        .filter(|(name, value)| !(name.starts_with("whittle.keep") && value.is_empty()))
         .collect();
     let mut statuses = BTreeMap::new();
     for node in layout.leaders() {

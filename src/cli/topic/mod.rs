@@ -3,13 +3,14 @@
 mod describe;
 mod risk;
 
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead, IsTerminal, Write};
 
 use anyhow::{Result, bail, ensure};
 use clap::{ArgGroup, Args, Subcommand, value_parser};
 use serde_json::{Value, json};
 
 use super::connect::{Connect, parse_assignment};
+use super::lists::items;
 use crate::client::{Client, ConfigChange, NewTopic, printable};
 use crate::model::ErrorCode;
 
@@ -72,17 +73,12 @@ struct Alter {
     #[arg(long = "config", short, group = "change", value_name = "NAME=VALUE", value_parser = parse_assignment)]
     configs: Vec<(String, String)>,
     /// A config to put back to its default
-    #[arg(
-        long = "delete-config",
-        group = "change",
-        value_name = "NAME",
-        value_delimiter = ','
-    )]
+    #[arg(long = "delete-config", group = "change", value_name = "NAME")]
     deleted: Vec<String>,
     /// The new number of partitions, which can only grow
     #[arg(long, short, group = "change", value_name = "N", value_parser = value_parser!(i32).range(1..))]
     partitions: Option<i32>,
-    /// Do not ask before a change that can end existing records
+    /// Do not ask before a change that can end existing records, or move keys away from theirs
     #[arg(long, short)]
     yes: bool,
 }
@@ -146,8 +142,13 @@ impl Alter {
         let deleted = self
             .deleted
             .iter()
-            .map(|name| (name.trim().to_owned(), None));
+            .flat_map(|names| items(names))
+            .map(|name| (name.to_owned(), None));
         let changes: Vec<ConfigChange> = set.chain(deleted).collect();
+        ensure!(
+            !changes.is_empty() || self.partitions.is_some(),
+            "--delete-config needs a name"
+        );
         refuse_repeats(changes.iter().map(|(name, _)| name))?;
         let current = client.topic(name)?.partitions.len();
         let growth = self.partitions.filter(|count| *count as usize != current);
@@ -162,7 +163,16 @@ impl Alter {
         };
         // Nobody should be asked about a change that will be refused, nor get half of one.
         apply(client, true)?;
-        let risks = risk::assess(&client.configs(name)?, &changes);
+        let configs = client.configs(name)?;
+        let risks = risk::assess(&configs, &changes);
+        let moves_keys = growth.is_some() && risk::groups_records(&configs, &changes);
+        if moves_keys {
+            writeln!(
+                io::stderr(),
+                "More partitions move keys of {name:?} away from their history, for good:\n  \
+                 its rule or compaction will not see a moved key's earlier records, nor will a marker"
+            )?;
+        }
         if !risks.is_empty() {
             let list: String = risks
                 .iter()
@@ -172,6 +182,9 @@ impl Alter {
                 io::stderr(),
                 "This can end records that {name:?} holds now, for good:\n{list}"
             )?;
+        }
+        // A script may add partitions without --yes.
+        if !risks.is_empty() || (moves_keys && io::stdin().is_terminal()) {
             confirm("Go on?", self.yes)?;
         }
         apply(client, false)?;

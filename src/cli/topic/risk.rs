@@ -7,17 +7,9 @@ use crate::model::{KeepRules, SETTINGS};
 
 /// A sentence for each way in which the changes can end existing records.
 pub fn assess(current: &BTreeMap<String, ConfigEntry>, changes: &[ConfigChange]) -> Vec<String> {
-    let before = Lifetime::new(|name| current.get(name)?.value.clone());
-    let after = Lifetime::new(
-        |name| match changes.iter().find(|change| change.0 == name) {
-            None => current.get(name)?.value.clone(),
-            Some((_, Some(value))) => Some(value.clone()),
-            Some((_, None)) => current
-                .get(name)?
-                .fallback
-                .clone()
-                .or_else(|| default(name)),
-        },
+    let (before, after) = (
+        Lifetime::after(current, &[]),
+        Lifetime::after(current, changes),
     );
     let mut risks = Vec::new();
     if let Some(rules) = after.rules.as_ref().filter(|_| after.rules != before.rules) {
@@ -55,6 +47,12 @@ pub fn assess(current: &BTreeMap<String, ConfigEntry>, changes: &[ConfigChange])
     risks
 }
 
+/// Whether, after the changes, a record's fate depends on others that share its partition.
+pub fn groups_records(current: &BTreeMap<String, ConfigEntry>, changes: &[ConfigChange]) -> bool {
+    let after = Lifetime::after(current, changes);
+    after.rules.is_some() || after.compacts
+}
+
 fn default(name: &str) -> Option<String> {
     let setting = SETTINGS.iter().find(|setting| setting.name == name)?;
     setting.default.map(str::to_owned)
@@ -72,8 +70,19 @@ struct Lifetime {
 }
 
 impl Lifetime {
-    fn new(value: impl Fn(&str) -> Option<String>) -> Self {
-        let (keep, by) = (value("whittle.keep"), value("whittle.keep.by"));
+    fn after(current: &BTreeMap<String, ConfigEntry>, changes: &[ConfigChange]) -> Self {
+        let value = |name: &str| match changes.iter().find(|change| change.0 == name) {
+            None => current.get(name)?.value.clone(),
+            Some((_, Some(value))) => Some(value.clone()),
+            Some((_, None)) => current
+                .get(name)?
+                .fallback
+                .clone()
+                .or_else(|| default(name)),
+        };
+        // A rule that is not set may be described as empty.
+        let rule = |name| value(name).filter(|text| !text.trim().is_empty());
+        let (keep, by) = (rule("whittle.keep"), rule("whittle.keep.by"));
         // The broker has validated them.
         let rules = KeepRules::parse(keep.as_deref(), by.as_deref()).unwrap_or_default();
         let policy = value("cleanup.policy").unwrap_or_default().to_lowercase();
@@ -119,6 +128,21 @@ mod tests {
         for (current, changes, expected) in [
             ("", "max.message.bytes=10", ""),
             ("", "retention.ms=-1", ""),
+            (
+                "whittle.keep= whittle.keep.by=",
+                "whittle.keep=2",
+                "whittle.keep whittle.keep",
+            ),
+            (
+                "whittle.keep= whittle.keep.by=",
+                "cleanup.policy=compact",
+                "cleanup.policy",
+            ),
+            (
+                "whittle.keep=2 cleanup.policy=compact",
+                "whittle.keep=",
+                "cleanup.policy",
+            ),
             ("", "retention.ms=1000", "retention.ms"),
             ("retention.ms=-1", "retention.ms", "retention.ms"),
             ("", "retention.bytes=1", "retention.bytes"),

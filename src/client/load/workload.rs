@@ -112,9 +112,9 @@ impl Default for Workload {
 
 impl Workload {
     /// Reads a workload file. Also gives the names of the fields that have no effect.
-    pub fn from_yaml(file: &[u8]) -> Result<(Self, Vec<String>)> {
+    pub fn from_yaml(text: &str) -> Result<(Self, Vec<String>)> {
         // Text copied from a web page has no-break spaces, which YAML takes for letters.
-        let text = decode(file)?.replace('\u{a0}', " ");
+        let text = text.replace('\u{a0}', " ");
         let documents = YamlLoader::load_from_str(&text).context("it is not YAML")?;
         let mut documents = documents.iter().filter(|document| !document.is_null());
         let (Some(Yaml::Hash(fields)), None) = (documents.next(), documents.next()) else {
@@ -136,10 +136,16 @@ impl Workload {
                 unused.push(name);
             }
         }
-        ensure!(
-            unused.len() < fields.len(),
-            "it has no field of a workload, such as `topics: 1`"
-        );
+        let has = |name: &str| fields.contains_key(&Yaml::String(name.into()));
+        // Drivers, and many other files, have a name too.
+        if fields.len() - unused.len() <= usize::from(has("name") && !unused.is_empty()) {
+            ensure!(
+                !has("driverClass"),
+                "it is an OpenMessaging driver file, which has no field of a workload; \
+                 give a file from workloads/, and name the brokers with --bootstrap"
+            );
+            bail!("it has no field of a workload, such as `topics: 1`");
+        }
         Ok((workload, unused))
     }
 
@@ -240,20 +246,6 @@ impl Workload {
     }
 }
 
-/// Text in UTF-8, or in the UTF-16 that Windows tools write.
-fn decode(file: &[u8]) -> Result<String> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect();
-        String::from_utf16(&units).context("it is not valid UTF-16")
-    };
-    match file {
-        [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => wide(rest, u16::from_be_bytes),
-        // Only the name and comments can be other than ASCII, so a legacy encoding does no harm.
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => Ok(String::from_utf8_lossy(rest).into_owned()),
-    }
-}
-
 fn scalar(value: &Yaml) -> Option<String> {
     match value {
         Yaml::String(text) | Yaml::Real(text) => Some(text.clone()),
@@ -312,10 +304,7 @@ mod tests {
             warm_up: Duration::from_secs(60),
             ..Workload::default()
         };
-        let windows = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
-        let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let pasted = FILE.replace(": ", ":\u{a0}").into_bytes();
-        for file in [FILE.into(), pasted, windows.into_bytes(), utf16] {
+        for file in [FILE.into(), FILE.replace(": ", ":\u{a0}")] {
             let (workload, unused) = Workload::from_yaml(&file).unwrap();
             assert_eq!(workload, expected);
             assert_eq!(unused, ["payloadFile", "randomBytesRatio"]);
@@ -332,10 +321,14 @@ mod tests {
             ("keyDistributor: ZIPF", "is not NO_KEY"),
             ("topics: 1\ntopics: 2", "duplicated key"),
             ("topics: 1\n---\ntopics: 2", "one workload"),
-            ("driverClass: x", "no field of a workload"),
+            (
+                "name: Kafka\ndriverClass: x\nreplicationFactor: 3",
+                "driver file",
+            ),
+            ("name: CI\njobs: {}", "no field of a workload"),
             ("", "one workload"),
         ] {
-            let error = format!("{:#}", Workload::from_yaml(file.as_bytes()).unwrap_err());
+            let error = format!("{:#}", Workload::from_yaml(file).unwrap_err());
             assert!(error.contains(expected), "{file}: {error}");
         }
     }

@@ -2,7 +2,9 @@
 
 mod audit;
 mod authorization;
+mod certificates;
 mod login;
+mod pki;
 
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
