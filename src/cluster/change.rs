@@ -10,7 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::Placement;
-use crate::model::{Endpoint, NodeId, Offset, PartitionKey, TopicConfig, TopicId};
+use crate::model::{Endpoint, FormatLevel, NodeId, Offset, PartitionKey, TopicConfig, TopicId};
 use crate::security::{Acl, Credential};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +28,8 @@ pub enum Change {
     Node(NodeId, Option<NodeRecord>),
     /// All the nodes that the cluster began with have the metadata log.
     Formed,
+    /// Every node has taken this format.
+    FormatLevel(FormatLevel),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,6 +72,7 @@ impl Change {
             }
             Self::Node(id, record) => (format!("node/{id}"), record.as_ref().map(json)),
             Self::Formed => ("cluster/formed".into(), Some("{}".into())),
+            Self::FormatLevel(level) => ("cluster/format-level".into(), Some(json(level))),
             // An ACL has no name but all that it says.
             Self::Acl(acl) | Self::DeleteAcl(acl) => {
                 let key = format!("acl/{}", String::from_utf8_lossy(&json(acl)));
@@ -96,6 +99,9 @@ impl Change {
                 value.map(serde_json::from_slice).transpose()?,
             ),
             (Some(("cluster", "formed")), Some(_)) => Self::Formed,
+            (Some(("cluster", "format-level")), Some(value)) => {
+                Self::FormatLevel(serde_json::from_slice(value)?)
+            }
             (Some(("acl", acl)), Some(_)) => Self::Acl(serde_json::from_str(acl)?),
             (Some(("acl", acl)), None) => Self::DeleteAcl(serde_json::from_str(acl)?),
             _ => bail!("the key {key:?} is unknown; a newer version of whittle wrote it"),
@@ -122,6 +128,7 @@ mod tests {
             ("node/3", Some(node)),
             ("node/3", None),
             ("cluster/formed", Some("{}")),
+            ("cluster/format-level", Some("2")),
             ("user/a/b", Some(user)),
             ("user/a", None),
             (acl, Some("{}")),

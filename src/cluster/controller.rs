@@ -84,8 +84,8 @@ impl Controller {
         self.until(|| self.latest().version >= self.needed.get())
             .await?;
         let metadata = self.latest();
-        // An empty log may be one that was lost, and then the partitions are all that is left.
-        if metadata.version > Offset(0) {
+        // A blank log may be one that was lost, and then the partitions are all that is left.
+        if !metadata.is_blank() {
             let is_held = |key| self.cluster.holds(&metadata, key);
             self.partitions.remove_strays(is_held).await;
         }
@@ -205,6 +205,13 @@ impl Controller {
     /// Opens partitions before any client can learn of them, and removes them after none can.
     async fn publish(&self, metadata: Arc<Metadata>) {
         let (shard, version) = (&self.cluster.shard, metadata.version);
+        // Only a directory that took the place of another can be behind.
+        if let Err(error) = self.cluster.take_format(metadata.format_level).await {
+            tracing::error!("{error}");
+        }
+        if metadata.format_level > self.cluster.metadata().format_level {
+            tracing::info!("the format level is {}", metadata.format_level);
+        }
         let (next, seen) = (
             metadata.clone(),
             self.seat.as_ref().map(Seat::opened_through),

@@ -10,17 +10,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
-use uuid::Uuid;
 
 use super::calls::Request;
 use super::controller::Controller;
+use super::deed::{Deed, IdentityFile};
+use super::identity::new_cluster_id;
 use super::member::{Member, Seat};
 use super::replicas::METADATA_LOG;
 use super::roster::Roster;
-use super::{Change, Cluster, Identity, Membership, NodeRecord, steward};
+use super::{Change, Cluster, Identity, Membership, NodeRecord, format, steward};
 use crate::model::{ApiError, Endpoint, ErrorCode, Listener, NodeId, Offset};
-use crate::peer::{Origin, Peers, Standing};
-use crate::runtime::{Throttle, off_shard, within};
+use crate::peer::{Origin, Standing};
+use crate::runtime::{Throttle, within};
 
 const RETRY: Duration = Duration::from_millis(100);
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -31,12 +32,22 @@ const QUIET: Duration = Duration::from_secs(3);
 pub(super) async fn join(
     cluster: &Rc<Cluster>,
     member: &Member,
+    file: Rc<dyn IdentityFile>,
     found: Option<Identity>,
 ) -> Result<()> {
+    if let Some(identity) = &found {
+        cluster.announce_format(identity.format).await;
+    }
     let identity = match found {
         Some(identity) if identity.member.is_some() => identity,
-        single => find_origin(cluster, member, single).await?,
+        single => {
+            let identity = find_origin(cluster, member, single).await?;
+            file.write(identity.clone()).await?;
+            cluster.announce_format(identity.format).await;
+            identity
+        }
     };
+    cluster.shard.provide(Deed::new(file, identity.clone()));
     let (origin, membership) = (identity.origin().zip(identity.member)).context("no cluster")?;
     cluster.set_id(origin.cluster_id.clone()).await;
     let (record, opened_through) = (
@@ -58,14 +69,15 @@ pub(super) async fn join(
     let version = version.max(opened_through.unwrap_or_default());
     controller.start_publishing(version).await?;
     cluster.shard.spawn(steward::run(cluster.clone()));
+    cluster.shard.spawn(format::keep_raising(cluster.clone()));
     let is_formed = || cluster.metadata().is_formed.then_some(());
     cluster.changed().until(is_formed).await;
     Ok(())
 }
 
 async fn announce(cluster: &Cluster, standing: Standing) {
-    let set = async move |peers: Rc<Peers>| peers.set_standing(standing);
-    cluster.shard.call_all(set).await;
+    let set = move |member: &Member| member.peers.set_standing(standing);
+    cluster.tell_members(set).await;
 }
 
 /// Gives a directory that is blank, or a single node's, its place in a cluster.
@@ -74,7 +86,7 @@ async fn find_origin(
     member: &Member,
     single: Option<Identity>,
 ) -> Result<Identity> {
-    let (me, disk) = (cluster.config.node_id, Uuid::new_v4());
+    let (me, disk) = (cluster.config.node_id, cluster.new_uuid());
     let standing = match (&single, &member.config.join) {
         (Some(single), _) => Standing::Single(single.cluster_id.clone()),
         (None, Some(id)) => Standing::Joining(id.clone()),
@@ -82,30 +94,39 @@ async fn find_origin(
     };
     announce(cluster, standing.clone()).await;
     let waiting = Waiting::new(cluster);
-    let origin = loop {
+    let (origin, format) = loop {
         let probe = async |&id| (id, member.peers.probe(id).await);
         let answers = join_all(member.config.peers.keys().map(probe)).await;
-        match decide((me, &standing), answers) {
+        let formats = answers.iter().map(|(_, it)| Some(it.as_ref().ok()?.1));
+        let mut formats: Vec<_> = formats.collect();
+        let standings = answers.into_iter().map(|(id, it)| (id, it.map(|it| it.0)));
+        let own = member.peers.formats();
+        match decide((me, &standing), standings.collect()) {
             Step::Adopt(origin) => {
                 ensure!(
                     single.is_none(),
                     "the cluster was made from a copy of this single node's directory; \
                      give --data-dir an empty one"
                 );
-                break origin;
+                // The cluster may have nodes that are not listed.
+                formats.push(None);
+                break (origin, format::safe_format(own, formats));
             }
             Step::Found => {
-                break Origin {
-                    cluster_id: single.unwrap_or_else(|| Identity::new(me)).cluster_id,
+                let new_id = || new_cluster_id(|| cluster.new_uuid());
+                let origin = Origin {
+                    cluster_id: single.map_or_else(new_id, |single| single.cluster_id),
                     founder: me,
                     founder_disk: disk,
                 };
+                break (origin, format::safe_format(own, formats));
             }
             Step::Wait(cause) => waiting.rest(&cause).await,
         }
     };
     tracing::info!(cluster_id = ?origin.cluster_id, founder = %origin.founder, "joining a cluster");
-    let identity = Identity {
+    Ok(Identity {
+        format,
         cluster_id: origin.cluster_id,
         node: me,
         member: Some(Membership {
@@ -114,11 +135,7 @@ async fn find_origin(
             disk,
             opened_through: None,
         }),
-    };
-    let (written, dir) = (identity.clone(), cluster.config.data_dir.clone());
-    let write = off_shard(move || written.write(&dir));
-    write.await.context("cannot write the identity file")?;
-    Ok(identity)
+    })
 }
 
 #[derive(Debug, PartialEq)]
@@ -260,7 +277,7 @@ mod tests {
         let origin = Origin {
             cluster_id: "a".into(),
             founder: NodeId(3),
-            founder_disk: Uuid::nil(),
+            founder_disk: uuid::Uuid::nil(),
         };
         let (member, single) = (Member(origin.clone()), Single("a".into()));
         let step = |own, first: Option<&Standing>, third: Option<&Standing>| {

@@ -10,14 +10,15 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use uuid::Uuid;
 
-use crate::model::{NodeId, Offset};
+use crate::model::{FormatLevel, NodeId, Offset};
 use crate::peer::Origin;
 
 const MAGIC: &str = "whittle data directory, format ";
-const FORMAT: &str = "1";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Identity {
+    /// A whittle that knows less must keep out. It rises just before the cluster's level does.
+    pub format: FormatLevel,
     pub cluster_id: String,
     pub node: NodeId,
     /// `None` on a single node.
@@ -40,14 +41,9 @@ impl Identity {
 
     /// Of a single node, with a new cluster id.
     pub fn new(node: NodeId) -> Self {
-        let new_id = || BASE64_URL_SAFE_NO_PAD.encode(Uuid::new_v4());
-        let mut cluster_id = new_id();
-        // A tool would take it for a flag.
-        while cluster_id.starts_with('-') {
-            cluster_id = new_id();
-        }
         Self {
-            cluster_id,
+            format: FormatLevel::LATEST,
+            cluster_id: new_cluster_id(Uuid::new_v4),
             node,
             member: None,
         }
@@ -63,10 +59,12 @@ impl Identity {
 
     /// An error is a phrase that follows the file's name.
     pub fn parse(text: &str) -> Result<Self> {
-        let format: String = required(text, MAGIC)?;
+        let format = FormatLevel(required(text, MAGIC)?);
+        ensure!(format >= FormatLevel::FIRST, damaged());
         ensure!(
-            format == FORMAT,
-            "has format {format:?}, and this whittle reads format {FORMAT}; run a newer one"
+            format <= FormatLevel::LATEST,
+            "has format {format}, and this whittle reads formats up to {}; run a newer one",
+            FormatLevel::LATEST
         );
         let member = field(text, "disk.id=")?.map(|disk| {
             anyhow::Ok(Membership {
@@ -77,6 +75,7 @@ impl Identity {
             })
         });
         Ok(Self {
+            format,
             cluster_id: required(text, "cluster.id=")?,
             node: NodeId(required(text, "node.id=")?),
             member: member.transpose()?,
@@ -84,8 +83,8 @@ impl Identity {
     }
 
     fn print(&self) -> String {
-        let (cluster, node) = (&self.cluster_id, self.node);
-        let mut text = format!("{MAGIC}{FORMAT}\ncluster.id={cluster}\nnode.id={node}\n");
+        let (format, cluster, node) = (self.format, &self.cluster_id, self.node);
+        let mut text = format!("{MAGIC}{format}\ncluster.id={cluster}\nnode.id={node}\n");
         if let Some(member) = &self.member {
             text += &format!(
                 "founder.id={}\nfounder.disk={}\ndisk.id={}\n",
@@ -105,6 +104,16 @@ impl Identity {
         file.sync_all()?;
         fs::rename(temporary, path)?;
         File::open(data_dir)?.sync_all()
+    }
+}
+
+pub(super) fn new_cluster_id(new_uuid: impl Fn() -> Uuid) -> String {
+    loop {
+        let id = BASE64_URL_SAFE_NO_PAD.encode(new_uuid());
+        // A tool would take it for a flag.
+        if !id.starts_with('-') {
+            return id;
+        }
     }
 }
 
@@ -132,7 +141,11 @@ mod tests {
 
     #[test]
     fn it_reads_and_writes_as_it_always_did() {
-        for text in [SINGLE.to_owned(), format!("{SINGLE}{MEMBER}")] {
+        for text in [
+            SINGLE.to_owned(),
+            SINGLE.replace("format 1", "format 2"),
+            format!("{SINGLE}{MEMBER}"),
+        ] {
             assert_eq!(Identity::parse(&text).unwrap().print(), text);
         }
     }
@@ -141,7 +154,8 @@ mod tests {
     fn a_newer_or_damaged_one_is_refused() {
         let member = format!("{SINGLE}{MEMBER}");
         for (text, expected) in [
-            (SINGLE.replace("format 1", "format 2"), "run a newer one"),
+            (SINGLE.replace("format 1", "format 99"), "run a newer one"),
+            (SINGLE.replace("format 1", "format 0"), "is damaged"),
             (member.replace("through=9", "through=x"), "is damaged"),
             (member.replace("founder.id", "x"), "is damaged"),
             (String::new(), "is damaged"),

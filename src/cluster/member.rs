@@ -6,14 +6,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::deed::Deed;
+use super::format::Survey;
 use super::replicas::log_spec;
 use super::roster::{Roster, View};
-use super::{Cluster, Identity, Membership, Metadata};
+use super::{Cluster, Membership, Metadata};
 use crate::model::{ClusterConfig, NodeId, Offset};
 use crate::partition::Partitions;
-use crate::peer::{PeerTls, Peers};
+use crate::peer::{PeerTls, Peers, Reach};
 use crate::replication::{Assignment, Replication};
-use crate::runtime::{Shard, off_shard};
+use crate::runtime::{Report, Shard};
 
 /// Lets clients hear of the new leaders from this node, before their connections to it close.
 const LINGER: Duration = Duration::from_millis(400);
@@ -21,11 +23,12 @@ const LINGER: Duration = Duration::from_millis(400);
 /// On every shard.
 pub struct Member {
     pub(super) config: ClusterConfig,
-    pub(super) peers: Rc<Peers>,
+    pub(super) peers: Rc<dyn Reach>,
     pub(super) replication: Rc<Replication>,
     pub(super) view: RefCell<Arc<View>>,
     /// The uptime at which each node was last known to be up.
     pub(super) last_live: RefCell<BTreeMap<NodeId, Duration>>,
+    pub(super) survey: RefCell<Survey>,
 }
 
 impl Member {
@@ -38,6 +41,20 @@ impl Member {
     ) -> Self {
         let peers = Peers::new(shard.clone(), me, config.clone(), tls, queue_bytes);
         shard.provide(peers.clone());
+        let reported = peers.clone();
+        shard.report_with(move || {
+            let mut report = Report::default();
+            reported.report(&mut report);
+            std::future::ready(report)
+        });
+        Self::over(peers, shard, (me, config))
+    }
+
+    pub fn over(
+        peers: Rc<dyn Reach>,
+        shard: &Shard,
+        (me, config): (NodeId, ClusterConfig),
+    ) -> Self {
         let rate = config.catch_up_bytes_per_second / shard.count() as u64;
         let now = shard.scheduler().uptime();
         Self {
@@ -46,6 +63,7 @@ impl Member {
             config,
             peers,
             view: RefCell::default(),
+            survey: RefCell::default(),
         }
     }
 
@@ -55,6 +73,12 @@ impl Member {
 }
 
 impl Cluster {
+    /// Runs `tell` with the `Member` of every shard. On a single node there is none.
+    pub(super) async fn tell_members(&self, tell: impl FnOnce(&Member) + Clone + Send + 'static) {
+        let tell = async move |cluster: Rc<Cluster>| cluster.member.as_ref().map(tell);
+        self.shard.call_all(tell).await;
+    }
+
     /// Hands what this node leads to the others.
     pub async fn leave(&self) {
         let Some(member) = &self.member else { return };
@@ -114,10 +138,12 @@ impl Seat {
             .map(|(id, it)| (*id, it.address.clone()))
             .collect();
         let nodes: Vec<_> = addresses.keys().copied().collect();
-        let learn = async move |peers: Rc<Peers>| {
-            addresses.iter().for_each(|(id, at)| peers.learn(*id, at));
+        let learn = move |member: &Member| {
+            addresses
+                .iter()
+                .for_each(|(id, at)| member.peers.learn(*id, at));
         };
-        self.cluster.shard.call_all(learn).await;
+        self.cluster.tell_members(learn).await;
         self.roster.watch(nodes);
         self.open_log(&metadata).await;
     }
@@ -128,15 +154,10 @@ impl Seat {
 
     pub async fn note_opened(&self, version: Offset) {
         self.membership.borrow_mut().opened_through = Some(version);
-        let identity = Identity {
-            cluster_id: self.cluster.id(),
-            node: self.cluster.config.node_id,
-            member: Some(self.membership.borrow().clone()),
-        };
-        let dir = self.cluster.config.data_dir.clone();
-        if let Err(error) = off_shard(move || identity.write(&dir)).await {
-            let dir = &self.cluster.config.data_dir;
-            tracing::error!("cannot write the identity file in {dir:?}: {error}");
+        let membership = Some(self.membership.borrow().clone());
+        let deed = self.cluster.shard.service::<Deed>();
+        if let Err(error) = deed.amend(|identity| identity.member = membership).await {
+            tracing::error!("{error}");
         }
     }
 }

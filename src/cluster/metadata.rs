@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::{Change, NodeRecord, Placement, TopicRecord};
 use crate::model::{
-    ApiError, ErrorCode, Excerpt, LogConfig, NodeId, Offset, PartitionKey, PartitionName,
-    TopicConfig, TopicId, is_internal_topic, validate_topic_name,
+    ApiError, ErrorCode, Excerpt, FormatLevel, LogConfig, NodeId, Offset, PartitionKey,
+    PartitionName, TopicConfig, TopicId, is_internal_topic, validate_topic_name,
 };
 use crate::security::{Acls, Users};
 
@@ -20,6 +20,7 @@ pub struct Metadata {
     /// Empty on a single node.
     pub nodes: BTreeMap<NodeId, NodeRecord>,
     pub is_formed: bool,
+    pub format_level: FormatLevel,
     topics: BTreeMap<Arc<str>, Arc<Topic>>,
     by_id: HashMap<TopicId, Arc<Topic>>,
 }
@@ -49,6 +50,11 @@ impl Metadata {
     pub fn topic_by_id(&self, id: TopicId) -> Result<&Arc<Topic>, ApiError> {
         let unknown = || ApiError::new(ErrorCode::UnknownTopicId, "No topic has this id");
         self.by_id.get(&id).ok_or_else(unknown)
+    }
+
+    /// Whether the log may hold no more than what a start writes: a record for each rise of the level.
+    pub(super) fn is_blank(&self) -> bool {
+        self.version <= Offset(i64::from(self.format_level.0) - 1)
     }
 
     /// The version for a topic that is changed from this snapshot.
@@ -87,6 +93,14 @@ impl Metadata {
             Change::Node(id, Some(record)) => _ = self.nodes.insert(id, record),
             Change::Node(id, None) => _ = self.nodes.remove(&id),
             Change::Formed => self.is_formed = true,
+            Change::FormatLevel(level) if level > FormatLevel::LATEST => {
+                let message = format!(
+                    "the cluster is at format level {level}, and this whittle knows level {}; run a newer one",
+                    FormatLevel::LATEST
+                );
+                return Err(ApiError::new(ErrorCode::UnsupportedVersion, message));
+            }
+            Change::FormatLevel(level) => self.format_level = level,
         }
         Ok(())
     }

@@ -6,6 +6,8 @@
 mod calls;
 mod change;
 mod controller;
+mod deed;
+mod format;
 mod formation;
 mod identity;
 mod leaders;

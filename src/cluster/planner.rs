@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use uuid::Uuid;
+
 use super::{Change, Metadata, Placement, Topic, TopicRecord};
 use crate::model::{
     ApiError, BrokerConfig, ErrorCode, NodeId, Offset, TopicConfig, TopicId, is_internal_topic,
@@ -32,6 +34,7 @@ pub struct Planner<'a> {
     partitions_by_shard: Vec<usize>,
     next_slot: u64,
     changes: Vec<Change>,
+    new_id: &'a dyn Fn() -> Uuid,
 }
 
 impl<'a> Planner<'a> {
@@ -40,6 +43,7 @@ impl<'a> Planner<'a> {
         config: &'a BrokerConfig,
         (live, down): (Vec<NodeId>, Vec<NodeId>),
         shards: usize,
+        new_id: &'a dyn Fn() -> Uuid,
     ) -> Self {
         let mut planner = Self {
             config,
@@ -50,6 +54,7 @@ impl<'a> Planner<'a> {
             partitions_by_shard: vec![0; shards],
             next_slot: 0,
             changes: Vec::new(),
+            new_id,
         };
         for topic in metadata.topics() {
             let name = topic.name.to_string();
@@ -91,7 +96,7 @@ impl<'a> Planner<'a> {
             None => {}
         }
         let mut record = TopicRecord {
-            id: TopicId(uuid::Uuid::new_v4()),
+            id: TopicId((self.new_id)()),
             name: name.to_owned(),
             version: self.version,
             partitions: Vec::new(),
@@ -340,7 +345,13 @@ mod tests {
 
     fn create(metadata: &mut Metadata, name: &str, count: i32) -> Result<Vec<u64>, ErrorCode> {
         let config = BrokerConfig::default();
-        let mut planner = Planner::new(metadata, &config, (vec![NodeId(1)], vec![]), 4);
+        let mut planner = Planner::new(
+            metadata,
+            &config,
+            (vec![NodeId(1)], vec![]),
+            4,
+            &Uuid::new_v4,
+        );
         let layout = Layout::Spread {
             partitions: Some(count),
             replicas: None,
@@ -369,7 +380,7 @@ mod tests {
         let config = BrokerConfig::default();
         for shards in 1..=6 {
             let nodes = (Vec::from_iter((1..=3).map(NodeId)), vec![NodeId(4)]);
-            let planner = Planner::new(&Metadata::default(), &config, nodes, shards);
+            let planner = Planner::new(&Metadata::default(), &config, nodes, shards, &Uuid::new_v4);
             let assigned = planner.spread(3 * shards, Some(3)).unwrap();
             assert!(
                 assigned

@@ -53,6 +53,7 @@ pub async fn open(
     opened_through: Option<Offset>,
 ) -> bool {
     let (current, partitions) = (cluster.metadata(), cluster.shard.service::<Partitions>());
+    partitions.raise_format_level(next.format_level);
     let (me, count) = (cluster.config.node_id, partitions.keys().len());
     // What was placed on this node before its disk was, another disk may have held.
     let since = next.nodes.get(&me).map(|record| record.since);

@@ -5,13 +5,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Context;
+use uuid::Uuid;
 
 use super::calls::Inbox;
 use super::controller::Controller;
+use super::deed::{Deed, IdentityFile};
 use super::roster::View;
-use super::{Change, Identity, Layout, Member, Metadata, Planner, Topic, formation};
+use super::{Change, Identity, Layout, Member, Metadata, Planner, Topic, format, formation};
 use crate::model::{ApiError, BrokerConfig, Offset, TopicConfig};
-use crate::runtime::{Report, Shard, Signal, Turn};
+use crate::runtime::{Shard, Signal, Turn};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
 /// The partitions of an internal topic, unless there are more shards to spread them over.
@@ -52,12 +54,6 @@ impl Cluster {
                 cluster: cluster.clone(),
                 partitions: cluster.shard.service(),
             }));
-            let peers = peers.clone();
-            cluster.shard.report_with(move || {
-                let mut report = Report::default();
-                peers.report(&mut report);
-                std::future::ready(report)
-            });
         }
         cluster
     }
@@ -65,16 +61,39 @@ impl Cluster {
     /// Reads the metadata log and opens every partition. Runs on shard 0, once each shard has its
     /// `Cluster`. Only a node that has yet to find its cluster has no identity.
     pub async fn load(self: Rc<Self>, identity: Option<Identity>) -> anyhow::Result<()> {
+        let file = Rc::new(self.config.data_dir.clone());
+        self.load_from(file, identity).await
+    }
+
+    /// As [`Self::load`], for an identity that was read from `file`.
+    pub async fn load_from(
+        self: Rc<Self>,
+        file: Rc<dyn IdentityFile>,
+        identity: Option<Identity>,
+    ) -> anyhow::Result<()> {
         let this = self.clone();
-        self.shard
-            .report_with(move || std::future::ready(this.report()));
+        self.shard.report_with(move || {
+            let (mut report, level) = (this.report(), this.metadata().format_level);
+            let help = "What every node of the cluster can read, and so what is in use.";
+            report.gauge("whittle_format_level", help, &[], level.0.into());
+            std::future::ready(report)
+        });
         if let Some(member) = &self.member {
-            return formation::join(&self, member, identity).await;
+            return formation::join(&self, member, file, identity).await;
         }
-        self.set_id(identity.context("no identity")?.cluster_id)
-            .await;
-        let controller = Controller::open(self, None).await?;
-        Ok(controller.start_publishing(Offset(0)).await?)
+        let identity = identity.context("no identity")?;
+        self.set_id(identity.cluster_id.clone()).await;
+        self.shard.provide(Deed::new(file, identity));
+        let controller = Controller::open(self.clone(), None).await?;
+        controller.start_publishing(Offset(0)).await?;
+        format::raise_alone(self).await;
+        Ok(())
+    }
+
+    /// From the scheduler, so that a simulation replays.
+    pub(super) fn new_uuid(&self) -> Uuid {
+        let half = || u128::from(self.shard.scheduler().random());
+        uuid::Builder::from_random_bytes((half() << 64 | half()).to_le_bytes()).into_uuid()
     }
 
     pub fn id(&self) -> String {
@@ -127,7 +146,9 @@ impl Cluster {
                 .nodes()
                 .into_iter()
                 .partition(|node| self.is_live(*node));
-            let mut planner = Planner::new(metadata, &self.config, nodes, self.shard.count());
+            let new_id = || self.new_uuid();
+            let mut planner =
+                Planner::new(metadata, &self.config, nodes, self.shard.count(), &new_id);
             let value = plan(metadata, &mut planner);
             let changes = (!validate_only).then(|| planner.into_changes());
             Ok((changes.unwrap_or_default(), value))

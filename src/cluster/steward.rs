@@ -39,7 +39,9 @@ fn due(member: &Member, metadata: &Metadata) -> Vec<Change> {
         let mut listed = member.config.peers.keys();
         listed.all(|node| lead.members.voters.contains(node))
     });
-    let formed = (all_vote && !metadata.is_formed).then_some(Change::Formed);
+    // A new cluster serves only at the level that its nodes have taken.
+    let is_level = metadata.format_level >= member.peers.formats().lowest;
+    let formed = (all_vote && is_level && !metadata.is_formed).then_some(Change::Formed);
     moved.chain(formed).collect()
 }
 

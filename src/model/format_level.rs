@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// It is kept in the metadata log, and only rises: once every node has said that it knows a higher one.
+/// It is kept in the metadata log, and only rises: once every node has taken a higher one as its format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FormatLevel(pub u32);
 

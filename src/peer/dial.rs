@@ -11,8 +11,8 @@ use super::frames::{Connection, split_call};
 use super::hello::{Answer, Hello, Lane, Preamble};
 use super::network::{Link, Node};
 use super::stream::{Stream, read_preamble, refusal};
-use super::{MAX_CALL_BYTES, Peers, Standing};
-use crate::model::{Endpoint, NodeId};
+use super::{Formats, MAX_CALL_BYTES, Peers, Reach, Standing};
+use crate::model::Endpoint;
 use crate::runtime::{Socket, off_shard, within};
 
 /// Short, since a new attempt gets through a network that has healed sooner than an old one.
@@ -22,12 +22,6 @@ const REST_AFTER_FAILURE: Duration = Duration::from_millis(100);
 const REST_AFTER_REFUSAL: Duration = Duration::from_secs(2);
 
 impl Peers {
-    /// Asks a node what its data directory is.
-    pub async fn probe(&self, id: NodeId) -> io::Result<Standing> {
-        let node = self.node(id).ok_or(io::ErrorKind::NotFound)?;
-        Ok(self.dial(&node, Lane::Probe, 0).await?.1)
-    }
-
     /// Connects, and carries the link's frames until that fails.
     pub(super) async fn carry(
         self: Rc<Self>,
@@ -45,8 +39,8 @@ impl Peers {
             Ok(())
         };
         let error = match self.dial(&node, lane, shard).await {
-            Ok((stream, _)) => {
-                let connection = Connection::new(&self, stream, &link.queue);
+            Ok((stream, _, formats)) => {
+                let connection = Connection::new(&self, (stream, formats), &link.queue);
                 connection.run(MAX_CALL_BYTES + 8, on_reply).await
             }
             Err(error) => error,
@@ -64,12 +58,17 @@ impl Peers {
         }
     }
 
-    async fn dial(&self, node: &Node, lane: Lane, shard: usize) -> io::Result<(Stream, Standing)> {
+    pub(super) async fn dial(
+        &self,
+        node: &Node,
+        lane: Lane,
+        shard: usize,
+    ) -> io::Result<(Stream, Standing, Formats)> {
         let (scheduler, endpoint) = (self.shard.scheduler(), node.address.borrow().clone());
         let standing = self.standing.borrow().clone();
         let standing = standing.ok_or_else(|| io::Error::other("this node is starting"))?;
         let address = resolve(endpoint.clone()).await?;
-        let ours = Preamble::new(self.tls.is_some(), shard);
+        let ours = Preamble::new(self.formats(), self.tls.is_some(), shard);
         let mut socket = Socket::connect(address)?;
         let connected = within(scheduler, CONNECT_TIMEOUT, async {
             socket.write_all(&ours.encode()).await
@@ -94,7 +93,7 @@ impl Peers {
             };
             stream.say(&hello).await?;
             match stream.hear().await? {
-                Answer::Welcome(standing) => Ok((stream, standing)),
+                Answer::Welcome(standing) => Ok((stream, standing, theirs.formats)),
                 Answer::NotYet => Err(io::Error::other("it has not joined yet")),
                 Answer::Refused(cause) => Err(refusal(format!("it refused: {cause:?}"))),
             }

@@ -12,8 +12,8 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use futures_lite::FutureExt as _;
 
-use super::Peers;
 use super::stream::{Stream, refusal};
+use super::{Formats, Peers, Reach};
 use crate::replication::{Envelope, Outbox};
 use crate::runtime::{Pacer, Signal};
 
@@ -78,6 +78,8 @@ pub fn split_call(mut frame: Bytes) -> io::Result<(u64, Bytes)> {
 pub struct Connection<'a> {
     peers: &'a Peers,
     stream: RefCell<Stream>,
+    /// What the other node worked with when it connected.
+    formats: Formats,
     queue: &'a Queue,
     has_written: Cell<bool>,
     /// The ticks that the reader has been waiting for, if it is.
@@ -85,10 +87,11 @@ pub struct Connection<'a> {
 }
 
 impl<'a> Connection<'a> {
-    pub fn new(peers: &'a Peers, stream: Stream, queue: &'a Queue) -> Self {
+    pub fn new(peers: &'a Peers, (stream, formats): (Stream, Formats), queue: &'a Queue) -> Self {
         Self {
             peers,
             stream: RefCell::new(stream),
+            formats,
             queue,
             has_written: Cell::new(false),
             silence: Cell::new(None),
@@ -106,11 +109,17 @@ impl<'a> Connection<'a> {
         error
     }
 
+    /// This node's format may have risen since the handshake.
+    fn check_formats(&self) -> io::Result<()> {
+        self.peers.formats().check(self.formats).map_err(refusal)
+    }
+
     /// The task runs after those that were ready when it was woken, so one write has all they sent.
     async fn write(&self) -> io::Result<Infallible> {
         let queue = self.queue;
         loop {
             let parts = queue.filled.until(|| queue.take()).await;
+            self.check_formats()?;
             for some in parts.chunks(MAX_SLICES) {
                 let mut slices: Vec<_> = some.iter().map(|part| IoSlice::new(part)).collect();
                 let mut left = &mut slices[..];
@@ -159,6 +168,7 @@ impl<'a> Connection<'a> {
                     self.append(&mut frame, length).await?;
                 }
                 if length > 0 {
+                    self.check_formats()?;
                     on_frame(frame.into()).await?;
                 }
                 unpaced_bytes += length;

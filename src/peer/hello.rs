@@ -6,17 +6,56 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::model::{Endpoint, Excerpt, NodeId};
+use crate::model::{Endpoint, Excerpt, FormatLevel, NodeId};
 
 const MAGIC: &[u8; 8] = b"whittle\0";
-/// The versions of the protocol that this build speaks. Two nodes use the highest that both do.
-const VERSIONS: (u8, u8) = (1, 1);
 pub const MAX_HELLO_BYTES: usize = 4 << 10;
+
+/// The format levels that a node works with. They are also the versions of this protocol.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Formats {
+    /// The format of its data directory.
+    pub lowest: FormatLevel,
+    pub highest: FormatLevel,
+}
+
+impl Default for Formats {
+    fn default() -> Self {
+        Self {
+            lowest: FormatLevel::FIRST,
+            highest: FormatLevel::LATEST,
+        }
+    }
+}
+
+impl Formats {
+    pub fn at_least(self, format: FormatLevel) -> Self {
+        let lowest = self.lowest.max(format);
+        Self { lowest, ..self }
+    }
+
+    /// Two nodes need a level in common.
+    pub fn check(self, theirs: Self) -> Result<(), String> {
+        if theirs.highest < self.lowest {
+            return Err(format!(
+                "it knows format level {}, and the cluster needs level {}; upgrade it",
+                theirs.highest, self.lowest
+            ));
+        }
+        if self.highest < theirs.lowest {
+            return Err(format!(
+                "it needs format level {}, and this whittle knows level {}; upgrade this node",
+                theirs.lowest, self.highest
+            ));
+        }
+        Ok(())
+    }
+}
 
 /// Its layout is the same in every version.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Preamble {
-    versions: (u8, u8),
+    pub formats: Formats,
     tls: bool,
     /// From the dialler, the shard that it wants. In the reply, how many shards there are.
     pub shard: u16,
@@ -25,39 +64,37 @@ pub struct Preamble {
 impl Preamble {
     pub const BYTES: usize = 13;
 
-    pub fn new(tls: bool, shard: usize) -> Self {
+    pub fn new(formats: Formats, tls: bool, shard: usize) -> Self {
         Self {
-            versions: VERSIONS,
+            formats,
             tls,
             shard: shard as u16,
         }
     }
 
     pub fn encode(self) -> Vec<u8> {
-        let fields = [self.versions.0, self.versions.1, self.tls.into()];
+        let Formats { lowest, highest } = self.formats;
+        let fields = [lowest.0 as u8, highest.0 as u8, self.tls.into()];
         [&MAGIC[..], &fields, &self.shard.to_be_bytes()].concat()
     }
 
     pub fn decode(bytes: &[u8; Self::BYTES]) -> Result<Self, String> {
-        let [magic @ .., least, most, tls, high, low] = *bytes;
+        let [magic @ .., lowest, highest, tls, high, low] = *bytes;
         if magic != *MAGIC {
             return Err("it does not speak whittle's peer protocol".into());
         }
         Ok(Self {
-            versions: (least, most),
+            formats: Formats {
+                lowest: FormatLevel(lowest.into()),
+                highest: FormatLevel(highest.into()),
+            },
             tls: tls != 0,
             shard: u16::from_be_bytes([high, low]),
         })
     }
 
     pub fn check(self, theirs: Self) -> Result<(), String> {
-        let ((least, most), (our_least, our_most)) = (theirs.versions, self.versions);
-        if least > our_most || most < our_least {
-            return Err(format!(
-                "it speaks versions {least} to {most} of the peer protocol, \
-                 and this node {our_least} to {our_most}; upgrade the older one"
-            ));
-        }
+        self.formats.check(theirs.formats)?;
         match (self.tls, theirs.tls) {
             (true, false) => Err("it does not use TLS, and this node has --rpc-tls-cert".into()),
             (false, true) => Err("it uses TLS, and this node has no --rpc-tls-cert".into()),
@@ -204,14 +241,22 @@ mod tests {
     }
 
     #[test]
-    fn a_preamble_keeps_its_layout_and_needs_a_version_in_common() {
-        let ours = Preamble::new(true, 258);
-        assert_eq!(ours.encode(), b"whittle\0\x01\x01\x01\x01\x02");
+    fn a_preamble_keeps_its_layout_and_needs_a_level_in_common() {
+        let ours = Preamble::new(
+            Formats {
+                lowest: FormatLevel(2),
+                highest: FormatLevel(3),
+            },
+            true,
+            258,
+        );
+        assert_eq!(ours.encode(), b"whittle\0\x02\x03\x01\x01\x02");
         let check = |bytes| Preamble::decode(bytes).and_then(|theirs| ours.check(theirs));
         assert_eq!(check(b"whittle\0\x01\x07\x01\0\0"), Ok(()));
         for (bytes, expected) in [
-            (b"whittle\0\x02\x07\x01\0\0", "versions 2 to 7"),
-            (b"whittle\0\x01\x01\x00\0\0", "does not use TLS"),
+            (b"whittle\0\x04\x07\x01\0\0", "upgrade this node"),
+            (b"whittle\0\x01\x01\x01\0\0", "needs level 2; upgrade it"),
+            (b"whittle\0\x01\x02\x00\0\0", "does not use TLS"),
             (b"GET / HTTP/1.", "does not speak"),
         ] {
             assert!(check(bytes).unwrap_err().contains(expected));

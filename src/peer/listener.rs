@@ -15,7 +15,7 @@ use super::dial::HANDSHAKE_TIMEOUT;
 use super::frames::{Connection, Queue, split_call};
 use super::hello::{Answer, Hello, Lane, Preamble};
 use super::stream::{Stream, read_preamble, refusal};
-use super::{MAX_CALL_BYTES, Peers, Receiver};
+use super::{Formats, MAX_CALL_BYTES, Peers, Reach, Receiver};
 use crate::model::ShardId;
 use crate::replication::{Envelope, MAX_ENVELOPE_BYTES};
 use crate::runtime::{Acceptor, Pacer, Signal, Socket, within};
@@ -44,16 +44,16 @@ async fn hand_over(peers: Rc<Peers>, stream: TcpStream, from: SocketAddr) {
     let preambles = async {
         let mut socket = Socket::new(stream.try_clone()?)?;
         let theirs = read_preamble(&mut socket).await?;
-        let ours = Preamble::new(peers.tls.is_some(), shards);
+        let ours = Preamble::new(peers.formats(), peers.tls.is_some(), shards);
         socket.write_all(&ours.encode()).await?;
         ours.check(theirs).map_err(refusal)?;
-        Ok(ShardId(usize::from(theirs.shard) % shards))
+        Ok((ShardId(usize::from(theirs.shard) % shards), theirs.formats))
     };
     match peers.greet(preambles).await {
         Err(error) => peers.note_end(from, &error),
-        Ok(shard) => peers.shard.post(shard, move |peers: Rc<Peers>| {
+        Ok((shard, formats)) => peers.shard.post(shard, move |peers: Rc<Peers>| {
             peers.shard.clone().spawn(async move {
-                if let Err(error) = peers.serve(stream).await {
+                if let Err(error) = peers.serve(stream, formats).await {
                     peers.note_end(from, &error);
                 }
             });
@@ -87,13 +87,13 @@ impl Peers {
         }
     }
 
-    async fn serve(&self, stream: TcpStream) -> io::Result<()> {
+    async fn serve(&self, stream: TcpStream, formats: Formats) -> io::Result<()> {
         let admitted = self.greet(self.admit(stream)).await?;
         let (Some((stream, hello)), Some(receiver)) = (admitted, self.receiver.get()) else {
             return Ok(());
         };
         let queue = Queue::default();
-        let connection = Connection::new(self, stream, &queue);
+        let connection = Connection::new(self, (stream, formats), &queue);
         if hello.lane == Lane::Calls {
             let caller = (hello.from, hello.shard);
             let newest = || self.callers.borrow().get(&caller).copied().unwrap_or(0);

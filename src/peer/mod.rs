@@ -9,9 +9,11 @@ mod frames;
 mod hello;
 mod listener;
 mod network;
+mod reach;
 mod stream;
 
-pub use hello::{Origin, Standing};
+pub use hello::{Formats, Origin, Standing};
 pub use listener::accept;
-pub use network::{MAX_CALL_BYTES, Peers, Receiver};
+pub use network::{MAX_CALL_BYTES, Peers};
+pub use reach::{Reach, Receiver};
 pub use stream::PeerTls;

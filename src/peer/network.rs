@@ -1,6 +1,7 @@
-//! One shard's way to the other nodes.
+//! One shard's connections to the other nodes.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::io;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -11,8 +12,8 @@ use rustc_hash::FxHashMap;
 
 use super::frames::Queue;
 use super::hello::Lane;
-use super::{PeerTls, Standing};
-use crate::model::{ClusterConfig, Endpoint, NodeId};
+use super::{Formats, PeerTls, Reach, Receiver, Standing};
+use crate::model::{ClusterConfig, Endpoint, FormatLevel, NodeId};
 use crate::replication::{Envelope, Transport};
 use crate::runtime::{Counter, Report, Shard, Throttle};
 
@@ -20,25 +21,14 @@ pub const MAX_CALL_BYTES: usize = 16 << 20;
 /// What may wait on one connection that carries no entries.
 pub(super) const SMALL_QUEUE_BYTES: usize = 2 << 20;
 
-/// Takes what other nodes send to this shard.
-pub trait Receiver {
-    fn envelope(&self, from: NodeId, envelope: Envelope);
-
-    /// Whether the shard has room for more entries.
-    fn has_room(&self) -> bool;
-
-    /// Gives the reply. The future is dropped if the connection is lost.
-    fn call(&self, request: Bytes) -> LocalBoxFuture<'static, Vec<u8>>;
-}
-
 /// A service of every shard of a node that is in a cluster.
 pub struct Peers {
     pub(super) shard: Rc<Shard>,
     pub(super) me: NodeId,
     pub(super) config: ClusterConfig,
     pub(super) tls: Option<PeerTls>,
-    /// Until it is set, no connection is made or taken.
     pub(super) standing: RefCell<Option<Standing>>,
+    formats: Cell<Formats>,
     pub(super) receiver: OnceCell<Rc<dyn Receiver>>,
     nodes: RefCell<FxHashMap<NodeId, Rc<Node>>>,
     /// For entries on their way to all peers together.
@@ -88,6 +78,7 @@ impl Peers {
             config,
             tls,
             standing: RefCell::default(),
+            formats: Cell::default(),
             receiver: OnceCell::new(),
             nodes: RefCell::default(),
             bulk_bytes,
@@ -107,39 +98,11 @@ impl Peers {
         peers
     }
 
-    pub fn deliver_to(&self, receiver: Rc<dyn Receiver>) {
-        self.receiver.get_or_init(|| receiver);
-    }
-
-    pub fn set_standing(&self, standing: Standing) {
-        self.standing.replace(Some(standing));
-    }
-
-    /// Notes where a node is. What `--peers` says of it comes first.
-    pub fn learn(&self, id: NodeId, address: &Endpoint) {
-        if id == self.me {
-            return;
-        }
-        let address = self.config.peers.get(&id).unwrap_or(address);
-        let mut nodes = self.nodes.borrow_mut();
-        let node = nodes.entry(id).or_insert_with(|| {
-            Rc::new(Node {
-                id,
-                address: RefCell::new(address.clone()),
-                shards: Cell::new(self.shard.count()),
-                links: RefCell::default(),
-                rest_until: Cell::default(),
-            })
-        });
-        node.address.replace(address.clone());
-    }
-
     pub(super) fn node(&self, id: NodeId) -> Option<Rc<Node>> {
         self.nodes.borrow().get(&id).cloned()
     }
 
-    /// Asks the shard of node `to` that has `slot`. `None` leaves open whether it was asked.
-    pub async fn call(&self, to: NodeId, slot: u64, request: &[u8]) -> Option<Bytes> {
+    async fn ask(&self, to: NodeId, slot: u64, request: &[u8]) -> Option<Bytes> {
         let link = self.link(&self.node(to)?, Lane::Calls, slot)?;
         if link.queue.size_bytes() > SMALL_QUEUE_BYTES {
             return None;
@@ -213,6 +176,59 @@ impl Peers {
         ] {
             report.counter(name, help, &[], counter.get() as f64);
         }
+    }
+}
+
+impl Reach for Peers {
+    fn deliver_to(&self, receiver: Rc<dyn Receiver>) {
+        self.receiver.get_or_init(|| receiver);
+    }
+
+    fn set_standing(&self, standing: Standing) {
+        self.standing.replace(Some(standing));
+    }
+
+    fn formats(&self) -> Formats {
+        self.formats.get()
+    }
+
+    fn raise_format(&self, format: FormatLevel) {
+        self.formats.update(|formats| formats.at_least(format));
+    }
+
+    fn learn(&self, id: NodeId, address: &Endpoint) {
+        if id == self.me {
+            return;
+        }
+        let address = self.config.peers.get(&id).unwrap_or(address);
+        let mut nodes = self.nodes.borrow_mut();
+        let node = nodes.entry(id).or_insert_with(|| {
+            Rc::new(Node {
+                id,
+                address: RefCell::new(address.clone()),
+                shards: Cell::new(self.shard.count()),
+                links: RefCell::default(),
+                rest_until: Cell::default(),
+            })
+        });
+        node.address.replace(address.clone());
+    }
+
+    fn probe(&self, id: NodeId) -> LocalBoxFuture<'_, io::Result<(Standing, Formats)>> {
+        Box::pin(async move {
+            let node = self.node(id).ok_or(io::ErrorKind::NotFound)?;
+            let (_, standing, formats) = self.dial(&node, Lane::Probe, 0).await?;
+            Ok((standing, formats))
+        })
+    }
+
+    fn call<'a>(
+        &'a self,
+        to: NodeId,
+        slot: u64,
+        request: &'a [u8],
+    ) -> LocalBoxFuture<'a, Option<Bytes>> {
+        Box::pin(self.ask(to, slot, request))
     }
 }
 
