@@ -12,7 +12,7 @@ use super::{Quota, Tenure};
 use crate::cluster::Cluster;
 use crate::model::{ErrorCode, PartitionKey, PartitionName};
 use crate::partition::Partitions;
-use crate::runtime::{Report, Shard, Signal};
+use crate::runtime::{Pacer, Report, Shard, Signal};
 
 /// Most loads take milliseconds, so a request waits this long before it is told to come back.
 const LOAD_PATIENCE: Duration = Duration::from_secs(1);
@@ -101,8 +101,9 @@ impl<C: Coordinator> Host<C> {
     ) -> Result<Vec<T>, ErrorCode> {
         let gather = async move |host: Rc<Self>| {
             let indexes: Vec<i32> = host.seats.borrow().keys().copied().collect();
-            let mut found = Vec::new();
+            let (mut found, mut pacer) = (Vec::new(), Pacer::new(host.shard.scheduler()));
             for index in indexes {
+                pacer.pace().await;
                 match host.seated(index).await {
                     Ok((_, coordinator)) => found.extend(work(&coordinator)),
                     Err(ErrorCode::NotCoordinator) => {}

@@ -18,6 +18,9 @@ use crate::partition::Partition;
 use crate::record::{BatchHeader, Record};
 use crate::runtime::{Scheduler, Signal};
 
+/// A request that may add much to the log waits while this much is on its way there.
+const BACKLOG_BYTES: usize = 1 << 20;
+
 type Written = Shared<oneshot::Receiver<Result<(), ErrorCode>>>;
 
 pub struct Tenure {
@@ -26,6 +29,7 @@ pub struct Tenure {
     epoch: LeaderEpoch,
     scheduler: Rc<dyn Scheduler>,
     last_write: RefCell<Option<Written>>,
+    unwritten_bytes: Cell<usize>,
     over: Cell<bool>,
     ending: Signal,
     alarm: Cell<Duration>,
@@ -45,6 +49,7 @@ impl Tenure {
             epoch,
             scheduler,
             last_write: RefCell::default(),
+            unwritten_bytes: Cell::new(0),
             over: Cell::new(false),
             ending: Signal::default(),
             alarm: Cell::new(Duration::MAX),
@@ -108,9 +113,12 @@ impl Tenure {
             let append = self.partition.append(records, transaction);
             let earlier = self.settled();
             self.last_write.replace(Some(written.clone()));
-            let this = self.clone();
+            let size = |(key, value): &Write| key.len() + value.as_ref().map_or(0, |it| it.len());
+            let (this, bytes) = (self.clone(), records.iter().map(size).sum::<usize>());
+            self.unwritten_bytes.update(|sum| sum + bytes);
             self.scheduler.spawn(Box::pin(async move {
                 let result = append.await;
+                this.unwritten_bytes.update(|sum| sum - bytes);
                 earlier.await;
                 let result = result.map(drop).map_err(|error| this.write_failed(error));
                 done.send(result).ok();
@@ -126,6 +134,13 @@ impl Tenure {
             if let Some(last) = last {
                 last.await.ok();
             }
+        }
+    }
+
+    /// Waits until the log has little left to write.
+    pub async fn has_room(&self) {
+        while self.unwritten_bytes.get() > BACKLOG_BYTES {
+            self.settled().await;
         }
     }
 

@@ -7,18 +7,21 @@ use std::time::Duration;
 use futures_channel::oneshot;
 use futures_lite::future::or;
 
-use super::group::Description;
+use super::group::{Description, Group};
 use super::member::{Identity, Join, Joined, Sync, Synced, Waiter};
-use super::offsets::Commit;
+use super::offsets::{Commit, Offsets};
 use super::table::{CommitRequest, Table, Topics};
 use crate::cluster::{Cluster, Metadata};
 use crate::coordinator::{Coordinator, Now, Quota, Tenure};
 use crate::model::{ErrorCode, Offset, PartitionKey, Producer, TopicId};
 use crate::record::{BatchHeader, Record, control_outcome};
-use crate::runtime::Turn;
+use crate::runtime::{Pacer, Turn};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 const TOMBSTONES_PER_BATCH: usize = 1000;
+
+/// Is dropped once the table has a request, and so counts it against the quota.
+pub type Taken = oneshot::Sender<()>;
 
 pub struct GroupCoordinator {
     tenure: Rc<Tenure>,
@@ -81,14 +84,18 @@ impl Coordinator for GroupCoordinator {
 }
 
 impl GroupCoordinator {
-    pub async fn join(&self, id: &str, join: Join) -> Result<Joined, ErrorCode> {
-        self.wait(|table, waiter, now| table.join(id, join, waiter, now))
-            .await
+    pub async fn join(&self, id: &str, join: Join, taken: Taken) -> Result<Joined, ErrorCode> {
+        self.wait(taken, |table, waiter, now| {
+            table.join(id, join, waiter, now)
+        })
+        .await
     }
 
-    pub async fn sync(&self, id: &str, sync: Sync) -> Result<Synced, ErrorCode> {
-        self.wait(|table, waiter, now| table.sync(id, sync, waiter, now))
-            .await
+    pub async fn sync(&self, id: &str, sync: Sync, taken: Taken) -> Result<Synced, ErrorCode> {
+        self.wait(taken, |table, waiter, now| {
+            table.sync(id, sync, waiter, now)
+        })
+        .await
     }
 
     pub fn heartbeat(&self, id: &str, who: &Identity, generation: i32) -> Result<(), ErrorCode> {
@@ -108,7 +115,10 @@ impl GroupCoordinator {
         transaction: Option<Producer>,
     ) -> Result<(), ErrorCode> {
         let commit = |table: &mut Table, now| table.commit(id, request, transaction.is_some(), now);
-        self.tenure.append(&self.change(commit)?, transaction).await
+        let (records, _room) = self.change(commit)?;
+        let written = self.tenure.append(&records, transaction);
+        drop(records);
+        written.await
     }
 
     /// The positions of the partitions that are `wanted`, or of all that have one.
@@ -168,11 +178,25 @@ impl GroupCoordinator {
         listings.collect()
     }
 
-    /// Looks at the table once it has read what the log holds now.
-    pub(super) async fn inspect(&self, look: impl FnOnce(&Table)) -> Result<(), ErrorCode> {
+    /// Looks at each group, once the table has read what the log holds now.
+    pub(super) async fn inspect(
+        &self,
+        mut look: impl FnMut(&str, &Group, &Offsets),
+    ) -> Result<(), ErrorCode> {
         self.read_log(false).await?;
-        look(&self.table.borrow());
+        let (mut pacer, mut last) = (Pacer::new(self.tenure.scheduler()), None);
+        while let Some(id) = self.id_after(last) {
+            if let Some((group, offsets)) = self.table.borrow().get(&id) {
+                look(&id, group, offsets);
+            }
+            last = Some(id);
+            pacer.pace().await;
+        }
         Ok(())
+    }
+
+    fn id_after(&self, last: Option<String>) -> Option<String> {
+        self.table.borrow().id_after(last.as_deref())
     }
 
     /// Changes the table, and starts the writes and sets the alarm that the change calls for.
@@ -189,9 +213,16 @@ impl GroupCoordinator {
         result
     }
 
-    async fn wait<T>(&self, ask: impl FnOnce(&mut Table, Waiter<T>, Now)) -> Result<T, ErrorCode> {
+    async fn wait<T>(
+        &self,
+        taken: Taken,
+        ask: impl FnOnce(&mut Table, Waiter<T>, Now),
+    ) -> Result<T, ErrorCode> {
+        // A small request can have a large group stored whole.
+        self.tenure.has_room().await;
         let (waiter, reply) = oneshot::channel();
         self.change(|table, now| ask(table, waiter, now));
+        drop(taken);
         let reply = reply.await.map_err(|_| ErrorCode::NotCoordinator)??;
         self.tenure.settled().await;
         Ok(reply)
@@ -236,17 +267,30 @@ impl GroupCoordinator {
         }
     }
 
+    async fn expire_offsets(&self) -> Result<(), ErrorCode> {
+        let commits = self.table.borrow().commits();
+        self.catch_up().await?;
+        let (mut pacer, mut last) = (Pacer::new(self.tenure.scheduler()), None);
+        while let Some(id) = self.id_after(last) {
+            let topics = self.cluster.metadata();
+            self.change(|table, now| table.expire_offsets(&id, commits, &*topics, now));
+            last = Some(id);
+            self.tenure.has_room().await;
+            pacer.pace().await;
+        }
+        Ok(())
+    }
+
     async fn keep_time(&self) -> Result<(), ErrorCode> {
         let mut next_expiry = self.tenure.now().uptime + EXPIRY_INTERVAL;
         loop {
             self.tenure.wake_by(next_expiry);
             self.tenure.alarm().await;
             self.change(Table::expire_members);
+            // More groups may be due, and then the alarm does not wait.
+            self.tenure.scheduler().pause().await;
             if self.tenure.now().uptime >= next_expiry {
-                let commits = self.table.borrow().commits();
-                self.catch_up().await?;
-                let topics = self.cluster.metadata();
-                self.change(|table, now| table.expire_offsets(commits, &*topics, now));
+                self.expire_offsets().await?;
                 next_expiry = self.tenure.now().uptime + EXPIRY_INTERVAL;
             }
         }

@@ -6,7 +6,7 @@
 
 mod join;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,6 +21,8 @@ use crate::model::ErrorCode;
 pub use join::MAX_MEMBERS;
 
 const CONSUMER_PROTOCOL: &str = "consumer";
+/// A group whose members name more topics than this, in all, is taken to be using every topic.
+const MAX_SUBSCRIPTIONS: usize = 200_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Phase {
@@ -73,7 +75,7 @@ pub struct Description {
 /// The topics whose offsets a group is using.
 pub enum Subscriptions<'a> {
     Known(BTreeSet<&'a str>),
-    /// Its members are consumers whose metadata can't be read, or are between generations.
+    /// Its members are consumers whose metadata can't be read or is vast, or are between generations.
     Unknown,
     /// Its members are not consumers.
     Foreign,
@@ -135,11 +137,14 @@ impl Group {
         if !self.is_empty() && self.roster.protocol_type != CONSUMER_PROTOCOL {
             return Subscriptions::Foreign;
         }
-        let mut topics = BTreeSet::new();
+        let (mut topics, mut left) = (BTreeSet::new(), MAX_SUBSCRIPTIONS);
         for member in self.roster.members.values() {
             let metadata = member.profile.metadata(&self.roster.protocol);
-            match metadata.and_then(|metadata| subscribed_topics(metadata)) {
-                Some(more) => topics.extend(more),
+            match metadata.and_then(|metadata| subscribed_topics(metadata, left)) {
+                Some(more) => {
+                    left -= more.len();
+                    topics.extend(more);
+                }
                 None => return Subscriptions::Unknown,
             }
         }
@@ -148,12 +153,12 @@ impl Group {
 
     /// About how much memory the members take.
     pub fn size_bytes(&self) -> usize {
-        let member = |member: &Member| {
-            let instance = member.instance.as_ref().map_or(0, String::len);
-            member.profile.size_bytes() + 2 * instance + member.assignment.len()
-        };
+        let protocol_type = &self.roster.protocol_type;
+        let member = |member: &Member| member.size_bytes(protocol_type) + member.assignment.len();
         let members: usize = self.roster.members.values().map(member).sum();
-        members + self.promised.keys().map(|id| 64 + id.len()).sum::<usize>()
+        // A group keeps its type when it has no member left.
+        members.max(protocol_type.len())
+            + self.promised.keys().map(|id| 64 + id.len()).sum::<usize>()
     }
 
     pub fn sync(&mut self, sync: Sync, waiter: Waiter<Synced>, now: Now) {
@@ -205,15 +210,29 @@ impl Group {
     /// An administrator names a static member by its instance id alone.
     pub fn leave(&mut self, leavers: &[Identity], now: Now) -> Vec<Result<(), ErrorCode>> {
         let before = self.roster.members.len();
+        // Both the request and the group may be large, so neither is searched for each of the other.
+        let mut holders = HashMap::new();
+        if leavers.iter().any(|identity| identity.instance.is_some()) {
+            let members = self.roster.members.iter();
+            holders.extend(members.filter_map(|(id, m)| Some((m.instance.clone()?, id.clone()))));
+        }
         let mut leave = |identity: &Identity| {
             if self.promised.remove(&identity.member).is_some() {
                 return Ok(());
             }
-            let id = match &identity.instance {
-                Some(instance) if identity.member.is_empty() => self.holder_of(instance),
-                _ => self.member(identity).map(|_| identity.member.clone()),
-            };
-            id.map(|id| self.remove_if(|known, _| known == id))
+            let mut id = &identity.member;
+            if let Some(instance) = &identity.instance {
+                let holder = holders.get(instance);
+                let holder = holder.filter(|id| self.roster.members.contains_key(*id));
+                id = holder.ok_or(ErrorCode::UnknownMemberId)?;
+                if !identity.member.is_empty() && identity.member != *id {
+                    return Err(ErrorCode::FencedInstanceId);
+                }
+            }
+            let member = self.roster.members.remove(id);
+            let mut member = member.ok_or(ErrorCode::UnknownMemberId)?;
+            member.refuse_waiters(ErrorCode::UnknownMemberId);
+            Ok(())
         };
         let results = leavers.iter().map(&mut leave).collect();
         self.after_departures(before, now);

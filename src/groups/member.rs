@@ -106,6 +106,18 @@ pub struct Member {
     pub session_end: Duration,
 }
 
+impl Join {
+    /// About how much memory its member takes, less the assignment.
+    pub fn size_bytes(&self) -> usize {
+        self.profile.size_bytes() + name_bytes(&self.identity.instance, &self.protocol_type)
+    }
+}
+
+/// The instance's id is also part of the member's, and each member's answers repeat the type.
+fn name_bytes(instance: &Option<String>, protocol_type: &str) -> usize {
+    2 * instance.as_ref().map_or(0, String::len) + protocol_type.len()
+}
+
 impl Profile {
     pub fn metadata(&self, protocol: &str) -> Option<&Bytes> {
         let found = self.protocols.iter().find(|known| known.name == protocol);
@@ -133,6 +145,11 @@ impl Member {
             is_new: false,
             owes_sync: false,
         }
+    }
+
+    /// About how much memory it takes, less its assignment.
+    pub fn size_bytes(&self, protocol_type: &str) -> usize {
+        self.profile.size_bytes() + name_bytes(&self.instance, protocol_type)
     }
 
     pub fn renew_session(&mut self, now: Duration) {
@@ -168,10 +185,11 @@ impl Member {
     }
 }
 
-/// The topics in a consumer's metadata. Every version of it starts with them.
-pub fn subscribed_topics(mut metadata: &[u8]) -> Option<Vec<&str>> {
+/// The topics in a consumer's metadata, if they are at most `limit`. Every version of it starts with them.
+pub fn subscribed_topics(mut metadata: &[u8], limit: usize) -> Option<Vec<&str>> {
     let _version = metadata.try_get_i16().ok()?;
-    let count = u32::try_from(metadata.try_get_i32().ok()?).ok()?;
+    let count = usize::try_from(metadata.try_get_i32().ok()?).ok();
+    let count = count.filter(|count| *count <= limit)?;
     let mut topics = Vec::new();
     for _ in 0..count {
         let length = usize::try_from(metadata.try_get_i16().ok()?).ok()?;

@@ -4,9 +4,13 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::Groups;
-use super::table::Table;
+use super::group::Group;
+use super::offsets::Offsets;
 use crate::cluster::Cluster;
 use crate::runtime::{Pacer, Report, Shard};
+
+/// How many partitions the shards are asked about at once.
+const LAGS_AT_ONCE: usize = 4096;
 
 pub async fn report(shard: Rc<Shard>) -> Report {
     let cluster = shard.service::<Cluster>();
@@ -16,18 +20,16 @@ pub async fn report(shard: Rc<Shard>) -> Report {
         let mut states = BTreeMap::new();
         let (mut series, mut jobs) = (Vec::new(), Vec::new());
         let metadata = cluster.metadata();
-        let look = |table: &Table| {
-            for (id, group, offsets) in table.iter() {
-                *states.entry(group.state()).or_insert(0.0) += 1.0;
-                let id = Rc::<str>::from(id);
-                for (key, commit) in offsets.committed() {
-                    // A client commits a negative offset to say that it has none.
-                    if let Ok(topic) = metadata.topic_by_id(key.topic)
-                        && commit.offset.0 >= 0
-                    {
-                        series.push((id.clone(), topic.partition_name(key.index)));
-                        jobs.push((topic.key(key.index), commit.offset));
-                    }
+        let look = |id: &str, group: &Group, offsets: &Offsets| {
+            *states.entry(group.state()).or_insert(0.0) += 1.0;
+            let id = Rc::<str>::from(id);
+            for (key, commit) in offsets.committed() {
+                // A client commits a negative offset to say that it has none.
+                if let Ok(topic) = metadata.topic_by_id(key.topic)
+                    && commit.offset.0 >= 0
+                {
+                    series.push((id.clone(), topic.partition_name(key.index)));
+                    jobs.push((topic.key(key.index), commit.offset));
                 }
             }
         };
@@ -38,7 +40,12 @@ pub async fn report(shard: Rc<Shard>) -> Report {
             let help = "Consumer groups that this node coordinates.";
             report.gauge("whittle_groups", help, &[("state", state)], count);
         }
-        for ((group, name), lag) in series.into_iter().zip(cluster.survivors(&jobs).await) {
+        let mut lags = Vec::with_capacity(jobs.len());
+        for wave in jobs.chunks(LAGS_AT_ONCE) {
+            lags.extend(cluster.survivors(wave).await);
+            pacer.pace().await;
+        }
+        for ((group, name), lag) in series.into_iter().zip(lags) {
             let Some(lag) = lag else { continue };
             let index = name.index.to_string();
             report.gauge(

@@ -12,7 +12,7 @@ mod tests;
 
 use std::rc::Rc;
 
-pub use coordinator::{Listing, Position};
+pub use coordinator::{Listing, Position, Taken};
 pub use member::{Identity, Join, MemberSummary, Profile, Protocol, Sync};
 pub use offsets::Commit;
 pub use table::CommitRequest;

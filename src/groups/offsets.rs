@@ -55,18 +55,18 @@ impl Offsets {
     }
 
     pub fn remove(&mut self, key: PartitionKey) {
-        let pending = self.take_pending(|partition, _| partition == key);
-        self.size_bytes -= pending
-            .iter()
-            .map(|p| p.1.commit.size_bytes())
-            .sum::<usize>();
+        let writers = self.pending.range((key, i64::MIN)..=(key, i64::MAX));
+        for writer in Vec::from_iter(writers.map(|(writer, _)| *writer)) {
+            let old = self.pending.remove(&writer);
+            self.size_bytes -= old.map_or(0, |old| old.commit.size_bytes());
+        }
         if let Some(old) = self.committed.remove(&key) {
             self.size_bytes -= old.commit.size_bytes();
         }
     }
 
     pub fn end_transaction(&mut self, producer: i64, commit: bool) {
-        for (key, logged) in self.take_pending(|_, writer| writer == producer) {
+        for (key, logged) in self.take_pending(producer) {
             self.size_bytes -= logged.commit.size_bytes();
             if commit
                 && self
@@ -99,6 +99,10 @@ impl Offsets {
         self.committed.keys().chain(pending).copied()
     }
 
+    pub fn count(&self) -> usize {
+        self.committed.len() + self.pending.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.committed.is_empty() && self.pending.is_empty()
     }
@@ -107,12 +111,9 @@ impl Offsets {
         self.size_bytes
     }
 
-    fn take_pending(
-        &mut self,
-        wanted: impl Fn(PartitionKey, i64) -> bool,
-    ) -> Vec<(PartitionKey, Logged)> {
+    fn take_pending(&mut self, producer: i64) -> Vec<(PartitionKey, Logged)> {
         let keys = self.pending.keys().copied();
-        let keys: Vec<_> = keys.filter(|key| wanted(key.0, key.1)).collect();
+        let keys: Vec<_> = keys.filter(|key| key.1 == producer).collect();
         let take = |key: (PartitionKey, i64)| Some((key.0, self.pending.remove(&key)?));
         keys.into_iter().filter_map(take).collect()
     }

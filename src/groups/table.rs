@@ -4,7 +4,8 @@
 //! a commit or a deletion only yields records, and changes nothing until they are replayed. So
 //! offsets are always what a reload would give, whichever way their transactions end.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Bound;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -17,6 +18,9 @@ use crate::model::{ErrorCode, Excerpt, Offset, PartitionKey, TopicId};
 
 /// How long an empty group without offsets can still be listed and described.
 const EMPTY_GROUP_RETENTION_MS: i64 = 10 * 60 * 1000;
+
+/// How many groups one call acts on the timeouts of. After a load all may be due together.
+const TIMEOUTS_PER_CALL: usize = 256;
 
 /// What the table needs to know of the cluster's metadata.
 pub trait Topics {
@@ -41,7 +45,8 @@ struct Entry {
 }
 
 pub struct Table {
-    entries: HashMap<String, Entry>,
+    /// In order, so that a walk can pause and go on. Boxed, since a tree's nodes may be nearly empty.
+    entries: BTreeMap<String, Box<Entry>>,
     /// The groups that have offsets in each producer's open transaction.
     open_transactions: HashMap<i64, BTreeSet<String>>,
     quota: Rc<Quota>,
@@ -55,7 +60,7 @@ pub struct Table {
 impl Table {
     pub fn new(quota: Rc<Quota>, offset_retention: Duration) -> Self {
         Self {
-            entries: HashMap::new(),
+            entries: BTreeMap::new(),
             open_transactions: HashMap::new(),
             quota,
             offset_retention_ms: offset_retention.as_millis() as i64,
@@ -89,6 +94,13 @@ impl Table {
         entries.map(|(id, entry)| (id.as_str(), &entry.group, &entry.offsets))
     }
 
+    /// The first id that comes after `last`, or the first of all.
+    pub fn id_after(&self, last: Option<&str>) -> Option<String> {
+        let start = last.map_or(Bound::Unbounded, Bound::Excluded);
+        let mut later = self.entries.range::<str, _>((start, Bound::Unbounded));
+        later.next().map(|(id, _)| id.clone())
+    }
+
     /// Folds in one record. `loading` is the time while the table is first read, and `None` after.
     pub fn replay(
         &mut self,
@@ -104,6 +116,7 @@ impl Table {
                 let roster = stored.map(|stored| stored.into_roster(now));
                 self.entry(id).group = Group::restore(roster.unwrap_or_default());
                 self.after_change(id);
+                self.forget_if_blank(id);
             }
             (Key::Offset(id, partition), Some(value), _) => {
                 let OffsetValue::V0(commit) = decode(value)?;
@@ -111,12 +124,17 @@ impl Table {
                     let groups = self.open_transactions.entry(producer).or_default();
                     groups.insert(id.to_owned());
                 }
-                self.entry(id)
-                    .change_offsets(|offsets| offsets.put(partition, commit, at, transaction));
+                self.entry(id).change_offsets(id, |offsets| {
+                    offsets.put(partition, commit, at, transaction)
+                });
             }
             (Key::Offset(id, partition), None, _) => {
                 if let Some(entry) = self.entries.get_mut(id) {
-                    entry.change_offsets(|offsets| offsets.remove(partition));
+                    entry.change_offsets(id, |offsets| offsets.remove(partition));
+                }
+                // The log may hold far more groups that are gone than would fit in memory.
+                if loading.is_some() {
+                    self.forget_if_blank(id);
                 }
             }
         }
@@ -127,7 +145,7 @@ impl Table {
     pub fn replay_outcome(&mut self, producer: i64, commit: bool) {
         for id in self.open_transactions.remove(&producer).unwrap_or_default() {
             if let Some(entry) = self.entries.get_mut(&id) {
-                entry.change_offsets(|offsets| offsets.end_transaction(producer, commit));
+                entry.change_offsets(&id, |offsets| offsets.end_transaction(producer, commit));
             }
         }
     }
@@ -141,17 +159,16 @@ impl Table {
         let known = self.entries.get(id);
         let growth = match known {
             Some(entry) => entry.group.growth_bytes(&join),
-            None if join.identity.member.is_empty() => Entry::bytes(id) + join.profile.size_bytes(),
+            None if join.identity.member.is_empty() => Entry::bytes(id) + join.size_bytes(),
             None => return answer(waiter, Err(ErrorCode::UnknownMemberId)),
         };
         if !self.quota.admits(id, growth, now.uptime) {
             return answer(waiter, Err(ErrorCode::GroupMaxSizeReached));
         }
         let is_new = known.is_none();
-        let entry = self.entry(id);
-        entry.group.join(join, waiter, now);
-        if is_new && entry.is_blank() {
-            self.entries.remove(id);
+        self.entry(id).group.join(join, waiter, now);
+        if is_new {
+            self.forget_if_blank(id);
         }
         self.after_change(id);
     }
@@ -195,29 +212,35 @@ impl Table {
         results
     }
 
-    /// The records of a commit, which the caller must write at once, as one batch.
+    /// The records of a commit, which the caller must write at once, as one batch, and the room that
+    /// it must hold for them until then.
     pub fn commit(
         &mut self,
         id: &str,
         request: CommitRequest,
         transactional: bool,
         now: Now,
-    ) -> Result<Vec<Write>, ErrorCode> {
+    ) -> Result<(Vec<Write>, Charge), ErrorCode> {
         let (identity, generation) = (&request.identity, request.generation);
-        let mut growth = 0;
+        let (mut growth, mut entry_bytes) = (0, 0);
         match self.entries.get_mut(id) {
-            Some(Entry { group, .. }) => {
-                group.admit_commit(identity, generation, transactional, now)?;
+            Some(entry) => {
+                entry
+                    .group
+                    .admit_commit(identity, generation, transactional, now)?;
             }
-            None if generation < 0 => growth += Entry::bytes(id),
+            None if generation < 0 => entry_bytes = Entry::bytes(id),
             None => return Err(ErrorCode::GroupIdNotFound),
         }
+        let offsets = self.get(id).map(|(_, offsets)| offsets);
+        let bytes = |commit: &Commit| commit.size_bytes() + id.len();
         for (key, commit) in &request.offsets {
-            let old = self.get(id).and_then(|(_, offsets)| offsets.get(*key));
-            let old_bytes = old.map_or(0, Commit::size_bytes);
-            growth += commit.size_bytes().saturating_sub(old_bytes);
+            // One transaction may move a known offset when the quota is full, but not any number.
+            let offsets = offsets.filter(|it| !(transactional && it.is_pending(*key)));
+            let old = offsets.and_then(|offsets| offsets.get(*key));
+            growth += bytes(commit).saturating_sub(old.map_or(0, bytes));
         }
-        if !self.quota.admits(id, growth, now.uptime) {
+        if !self.quota.admits(id, entry_bytes + growth, now.uptime) {
             return Err(ErrorCode::InvalidCommitOffsetSize);
         }
         self.commits += 1;
@@ -226,7 +249,8 @@ impl Table {
             let value = encode(&OffsetValue::V0(commit));
             (encode(&Key::Offset(id, key)), Some(value))
         };
-        Ok(request.offsets.into_iter().map(record).collect())
+        let records = request.offsets.into_iter().map(record).collect();
+        Ok((records, self.quota.charge(growth)))
     }
 
     pub fn delete(&mut self, id: &str) -> Result<(), ErrorCode> {
@@ -264,11 +288,11 @@ impl Table {
         Ok(partitions.iter().map(delete).collect())
     }
 
-    /// Acts on the timeouts of sessions and rebalances.
+    /// Acts on the timeouts of sessions and rebalances. The deadline stays past if some are left.
     pub fn expire_members(&mut self, now: Now) {
         let mut due = Vec::new();
         for (id, entry) in &mut self.entries {
-            if entry.deadline.is_some_and(|at| at <= now.uptime) {
+            if due.len() < TIMEOUTS_PER_CALL && entry.deadline.is_some_and(|at| at <= now.uptime) {
                 entry.group.expire(now);
                 due.push(id.clone());
             }
@@ -277,38 +301,53 @@ impl Table {
         self.deadline = self.entries.values().filter_map(|e| e.deadline).min();
     }
 
-    /// Deletes offsets that are too old or whose topic is gone, and groups that have nothing left.
-    /// `replayed_commits` is what [`Table::commits`] gave before the log was last read to its end.
-    pub fn expire_offsets(&mut self, replayed_commits: u64, topics: &impl Topics, now: Now) {
-        self.entries.retain(|id, entry| {
-            // A tombstone would follow the commit that is on its way, and delete it.
-            if entry.last_commit > replayed_commits {
-                return true;
-            }
-            let expired = entry.expired_offsets(topics, self.offset_retention_ms, now.wall_ms);
-            let keys = expired.into_iter().map(|key| Key::Offset(id, key));
-            self.writes.extend(keys.map(tombstone));
-            let emptied_ms = entry.group.roster().emptied_ms;
-            let goes = entry.group.is_idle()
-                && entry.offsets.is_empty()
-                && emptied_ms.is_none_or(|at| now.wall_ms - at >= EMPTY_GROUP_RETENTION_MS);
-            if goes && emptied_ms.is_some() {
-                self.writes.push(tombstone(Key::Group(id)));
-            }
-            !goes
-        });
+    /// Deletes the group's offsets that are too old or whose topic is gone, or the group if it has
+    /// nothing left. `replayed_commits` is what [`Table::commits`] gave before the log was last read
+    /// to its end.
+    pub fn expire_offsets(
+        &mut self,
+        id: &str,
+        replayed_commits: u64,
+        topics: &impl Topics,
+        now: Now,
+    ) {
+        // A tombstone would follow a commit that is on its way, and delete it.
+        let entry = self.entries.get(id);
+        let Some(entry) = entry.filter(|entry| entry.last_commit <= replayed_commits) else {
+            return;
+        };
+        let expired = entry.expired_offsets(topics, self.offset_retention_ms, now.wall_ms);
+        let keys = expired.into_iter().map(|key| Key::Offset(id, key));
+        self.writes.extend(keys.map(tombstone));
+        let emptied_ms = entry.group.roster().emptied_ms;
+        if entry.group.is_idle()
+            && entry.offsets.is_empty()
+            && emptied_ms.is_none_or(|at| now.wall_ms - at >= EMPTY_GROUP_RETENTION_MS)
+        {
+            self.writes
+                .extend(emptied_ms.map(|_| tombstone(Key::Group(id))));
+            self.entries.remove(id);
+        }
     }
 
     fn entry(&mut self, id: &str) -> &mut Entry {
-        let new = || Entry {
-            group: Group::default(),
-            offsets: Offsets::default(),
-            last_commit: 0,
-            deadline: None,
-            membership_charge: self.quota.charge(Entry::bytes(id)),
-            offsets_charge: self.quota.charge(0),
+        let new = || {
+            Box::new(Entry {
+                group: Group::default(),
+                offsets: Offsets::default(),
+                last_commit: 0,
+                deadline: None,
+                membership_charge: self.quota.charge(Entry::bytes(id)),
+                offsets_charge: self.quota.charge(0),
+            })
         };
         self.entries.entry(id.to_owned()).or_insert_with(new)
+    }
+
+    fn forget_if_blank(&mut self, id: &str) {
+        if self.entries.get(id).is_some_and(|entry| entry.is_blank()) {
+            self.entries.remove(id);
+        }
     }
 
     fn after_change(&mut self, id: &str) {
@@ -343,9 +382,11 @@ impl Entry {
         self.group.is_idle() && self.group.roster().generation == 0 && self.offsets.is_empty()
     }
 
-    fn change_offsets(&mut self, change: impl FnOnce(&mut Offsets)) {
+    /// Each offset is charged for the group's id too, which its tombstone will repeat.
+    fn change_offsets(&mut self, id: &str, change: impl FnOnce(&mut Offsets)) {
         change(&mut self.offsets);
-        self.offsets_charge.set(self.offsets.size_bytes());
+        self.offsets_charge
+            .set(self.offsets.size_bytes() + self.offsets.count() * id.len());
     }
 
     fn expired_offsets(

@@ -1,6 +1,7 @@
 //! CreateAcls, DescribeAcls and DeleteAcls.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::delete_acls_response::{
@@ -12,12 +13,16 @@ use kafka_protocol::messages::{
     DescribeAclsRequest, DescribeAclsResponse,
 };
 
+use super::draft::Draft;
+use super::transport::Close;
 use super::{Context, text};
 use crate::cluster::{Change, Metadata};
 use crate::model::{ApiError, ErrorCode};
 use crate::security::{Acl, AclFields, AclFilter, Entry, Operation, Resource};
 
 const MAX_ACLS: usize = 100_000;
+/// They are stored together, so that no denial lags behind an allowance. It is Kafka's limit too.
+const MAX_CREATIONS: usize = 10_000;
 /// Each filter is a pass over all ACLs.
 const MAX_FILTERS: usize = 1000;
 
@@ -75,9 +80,12 @@ pub async fn create_acls(context: &Context, request: CreateAclsRequest) -> Creat
             permission: it.permission_type,
         })
     });
-    let parsed: Vec<_> = parsed.collect();
+    let parsed = context.collect(parsed).await;
     let plan = |metadata: &Metadata| {
         allow(context, Operation::Alter)?;
+        if parsed.len() > MAX_CREATIONS {
+            return Err(too_many("A request's ACLs may number", MAX_CREATIONS));
+        }
         let new = parsed
             .iter()
             .flatten()
@@ -92,6 +100,7 @@ pub async fn create_acls(context: &Context, request: CreateAclsRequest) -> Creat
     let created = context.cluster().update(plan).await;
     for acl in created.iter().flatten() {
         audit(context, "create_acl", acl);
+        context.pace().await;
     }
     let results = parsed.iter().map(|own| {
         let outcome = created.as_ref().and(own.as_ref()).map_err(Clone::clone);
@@ -100,18 +109,27 @@ pub async fn create_acls(context: &Context, request: CreateAclsRequest) -> Creat
             .with_error_code(code)
             .with_error_message(message)
     });
-    CreateAclsResponse::default().with_results(results.collect())
+    CreateAclsResponse::default().with_results(context.collect(results).await)
 }
 
 pub async fn describe_acls(
     context: &Context,
     request: DescribeAclsRequest,
-) -> DescribeAclsResponse {
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
     let filter = allow(context, Operation::Describe).and_then(|()| filter!(request));
     let found = filter.map(|filter| context.cluster().metadata().acls.select(&filter));
     let (code, message) = context.status(&found);
     let found = found.unwrap_or_default();
-    let resources = found.chunk_by(|a, b| a.pattern == b.pattern).map(|acls| {
+    let response = DescribeAclsResponse::default()
+        .with_error_code(code)
+        .with_error_message(message);
+    let runs = context
+        .collect(found.chunk_by(|a, b| a.pattern == b.pattern))
+        .await;
+    let response = |resources| response.clone().with_resources(resources);
+    let rest = draft.open(runs.len(), response).await?;
+    for acls in runs {
         let entries = acls.iter().map(|Acl { entry, .. }| {
             AclDescription::default()
                 .with_principal(text(&entry.principal))
@@ -120,60 +138,91 @@ pub async fn describe_acls(
                 .with_permission_type(entry.permission as i8)
         });
         let pattern = &acls[0].pattern;
-        DescribeAclsResource::default()
+        let resource = DescribeAclsResource::default()
             .with_resource_type(pattern.resource as i8)
             .with_resource_name(text(&pattern.name))
-            .with_pattern_type(pattern.kind as i8)
-            .with_acls(entries.collect())
-    });
-    DescribeAclsResponse::default()
-        .with_error_code(code)
-        .with_error_message(message)
-        .with_resources(resources.collect())
+            .with_pattern_type(pattern.kind as i8);
+        draft
+            .list(|acls| resource.clone().with_acls(acls), entries)
+            .await?;
+    }
+    draft.close(rest).await
 }
 
-pub async fn delete_acls(context: &Context, request: DeleteAclsRequest) -> DeleteAclsResponse {
-    let plan = |metadata: &Metadata| {
+/// Deletes what the filters select, and gives that for each.
+async fn delete(
+    context: &Context,
+    request: &DeleteAclsRequest,
+) -> Result<Vec<Result<Vec<Acl>, ApiError>>, ApiError> {
+    loop {
         allow(context, Operation::Alter)?;
         if request.filters.len() > MAX_FILTERS {
             return Err(too_many("A request's filters may number", MAX_FILTERS));
         }
+        let acls = context.cluster().metadata().acls.clone();
         let (mut matches, mut count) = (Vec::new(), 0);
         for filter in &request.filters {
-            let found = filter!(filter).map(|filter| metadata.acls.select(&filter));
+            let found = filter!(filter).map(|filter| acls.select(&filter));
             count += found.as_ref().map_or(0, Vec::len);
             if count > MAX_ACLS {
                 return Err(too_many("A request's matches may number", MAX_ACLS));
             }
             matches.push(found);
+            context.pace().await;
         }
-        let gone: BTreeSet<_> = matches.iter().flatten().flatten().cloned().collect();
-        let changes = gone.iter().cloned().map(Change::DeleteAcl);
-        Ok((changes.collect(), (gone, matches)))
-    };
-    let (gone, matches) = match context.cluster().update(plan).await {
-        Ok(outcome) => outcome,
-        Err(error) => (BTreeSet::new(), vec![Err(error); request.filters.len()]),
-    };
-    gone.iter()
-        .for_each(|acl| audit(context, "delete_acl", acl));
-    let results = matches.iter().map(|found| {
-        let (code, message) = context.status(found);
-        let acls = found.iter().flatten().map(|Acl { pattern, entry }| {
-            DeleteAclsMatchingAcl::default()
-                .with_error_message(None)
-                .with_resource_type(pattern.resource as i8)
-                .with_resource_name(text(&pattern.name))
-                .with_pattern_type(pattern.kind as i8)
-                .with_principal(text(&entry.principal))
-                .with_host(text(&entry.host))
-                .with_operation(entry.operation as i8)
-                .with_permission_type(entry.permission as i8)
-        });
-        DeleteAclsFilterResult::default()
+        let mut gone = BTreeSet::new();
+        for acl in matches.iter().flatten().flatten() {
+            gone.insert(acl);
+            context.pace().await;
+        }
+        // The search yields, so the ACLs may have changed under it.
+        let plan = |metadata: &Metadata| {
+            let holds = Arc::ptr_eq(&metadata.acls, &acls);
+            let gone = gone.iter().filter(|_| holds).map(|acl| Acl::clone(acl));
+            Ok((gone.map(Change::DeleteAcl).collect(), holds))
+        };
+        if context.cluster().update(plan).await? {
+            for acl in gone {
+                audit(context, "delete_acl", acl);
+                context.pace().await;
+            }
+            return Ok(matches);
+        }
+    }
+}
+
+pub async fn delete_acls(
+    context: &Context,
+    request: DeleteAclsRequest,
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
+    let outcome = delete(context, &request).await;
+    let response = |results| DeleteAclsResponse::default().with_filter_results(results);
+    let rest = draft.open(request.filters.len(), response).await?;
+    for at in 0..request.filters.len() {
+        let found = outcome.as_ref().and_then(|matches| matches[at].as_deref());
+        let found = found.map_err(Clone::clone);
+        let (code, message) = context.status(&found);
+        let acls = found
+            .unwrap_or_default()
+            .iter()
+            .map(|Acl { pattern, entry }| {
+                DeleteAclsMatchingAcl::default()
+                    .with_error_message(None)
+                    .with_resource_type(pattern.resource as i8)
+                    .with_resource_name(text(&pattern.name))
+                    .with_pattern_type(pattern.kind as i8)
+                    .with_principal(text(&entry.principal))
+                    .with_host(text(&entry.host))
+                    .with_operation(entry.operation as i8)
+                    .with_permission_type(entry.permission as i8)
+            });
+        let result = DeleteAclsFilterResult::default()
             .with_error_code(code)
-            .with_error_message(message)
-            .with_matching_acls(acls.collect())
-    });
-    DeleteAclsResponse::default().with_filter_results(results.collect())
+            .with_error_message(message);
+        draft
+            .list(|acls| result.clone().with_matching_acls(acls), acls)
+            .await?;
+    }
+    draft.close(rest).await
 }

@@ -9,6 +9,7 @@ use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, ApiVersionsResponse};
 use kafka_protocol::protocol::{Decodable, Encodable};
 
 use super::decode::Head;
+use super::draft::Draft;
 use super::reply::Reply;
 use super::transport::Close;
 use super::{
@@ -20,6 +21,8 @@ use crate::model::{ApiError, ErrorCode, Limits};
 
 /// The limit on every request but Produce, unless that on Produce is lower.
 const MAX_OTHER_REQUEST_BYTES: usize = 16 << 20;
+/// The answer to a step of a client that is this small waits for no room.
+const SMALL_STEP_BYTES: usize = 1 << 10;
 
 pub struct Api {
     pub key: ApiKey,
@@ -40,7 +43,8 @@ pub enum Handler {
     Patient(Handle),
 }
 
-/// A row whose handler is an `async fn(&Context, Request) -> Response`, or with `raw` a [`Handle`].
+/// A row whose handler is an `async fn(&Context, Request) -> Response`. With `drafted` it writes its
+/// response to a [`Draft`] instead, and with `raw` it is a [`Handle`].
 macro_rules! api {
     ($key:ident, $versions:expr, $kind:ident, raw $handle:expr) => {
         Api {
@@ -48,6 +52,15 @@ macro_rules! api {
             versions: $versions,
             handler: Handler::$kind(|context, body| Box::pin($handle(context, body))),
         }
+    };
+    ($key:ident, $versions:expr, $kind:ident, drafted $handler:expr) => {
+        api!(
+            $key,
+            $versions,
+            $kind,
+            raw | context,
+            body | respond_drafted(context, body, $handler)
+        )
     };
     ($key:ident, $versions:expr, $kind:ident, $handler:expr) => {
         api!(
@@ -66,19 +79,19 @@ pub static APIS: &[Api] = &[
     Api { key: ApiKey::Produce, versions: 0..=11, handler: Handler::Produce },
     api!(Fetch, 4..=18, Patient, raw fetch::fetch),
     api!(ListOffsets, 1..=10, Prompt, log_offsets::list_offsets),
-    api!(Metadata, 0..=13, Prompt, cluster_info::metadata),
+    api!(Metadata, 0..=13, Prompt, drafted cluster_info::metadata),
     api!(OffsetCommit, 2..=9, Prompt, offset_commit::offset_commit),
-    api!(OffsetFetch, 1..=9, Survey, offset_fetch::offset_fetch),
-    api!(FindCoordinator, 0..=6, Prompt, cluster_info::find_coordinator),
+    api!(OffsetFetch, 1..=9, Survey, drafted offset_fetch::offset_fetch),
+    api!(FindCoordinator, 0..=6, Prompt, drafted cluster_info::find_coordinator),
     api!(JoinGroup, 0..=9, Patient, group_membership::join_group),
     api!(Heartbeat, 0..=4, Prompt, group_membership::heartbeat),
     api!(LeaveGroup, 0..=5, Prompt, group_membership::leave_group),
     api!(SyncGroup, 0..=5, Patient, group_membership::sync_group),
-    api!(DescribeGroups, 0..=6, Survey, group_admin::describe_groups),
-    api!(ListGroups, 0..=5, Survey, group_admin::list_groups),
+    api!(DescribeGroups, 0..=6, Survey, drafted group_admin::describe_groups),
+    api!(ListGroups, 0..=5, Survey, drafted group_admin::list_groups),
     api!(SaslHandshake, 0..=1, Prompt, session::sasl_handshake),
     api!(ApiVersions, 0..=4, Prompt, raw api_versions),
-    api!(CreateTopics, 2..=7, Prompt, topics::create_topics),
+    api!(CreateTopics, 2..=7, Prompt, drafted topics::create_topics),
     api!(DeleteTopics, 1..=6, Prompt, topics::delete_topics),
     api!(DeleteRecords, 0..=2, Prompt, log_offsets::delete_records),
     api!(InitProducerId, 0..=5, Prompt, producer_id::init_producer_id),
@@ -88,10 +101,10 @@ pub static APIS: &[Api] = &[
     api!(AddOffsetsToTxn, 0..=4, Prompt, transactions::add_offsets_to_txn),
     api!(EndTxn, 0..=4, Prompt, transactions::end_txn),
     api!(TxnOffsetCommit, 0..=4, Prompt, offset_commit::txn_offset_commit),
-    api!(DescribeAcls, 1..=3, Prompt, acls::describe_acls),
+    api!(DescribeAcls, 1..=3, Survey, drafted acls::describe_acls),
     api!(CreateAcls, 1..=3, Prompt, acls::create_acls),
-    api!(DeleteAcls, 1..=3, Prompt, acls::delete_acls),
-    api!(DescribeConfigs, 1..=4, Survey, describe_configs::describe_configs),
+    api!(DeleteAcls, 1..=3, Survey, drafted acls::delete_acls),
+    api!(DescribeConfigs, 1..=4, Survey, drafted describe_configs::describe_configs),
     api!(AlterConfigs, 0..=2, Prompt, alter_configs::alter_configs),
     api!(DescribeLogDirs, 1..=4, Survey, log_dirs::describe_log_dirs),
     api!(SaslAuthenticate, 0..=2, Prompt, session::sasl_authenticate),
@@ -102,13 +115,13 @@ pub static APIS: &[Api] = &[
     api!(AlterPartitionReassignments, 0..=1, Prompt, replicas::alter_partition_reassignments),
     api!(ListPartitionReassignments, 0..=0, Survey, replicas::list_partition_reassignments),
     api!(OffsetDelete, 0..=0, Prompt, offset_commit::offset_delete),
-    api!(DescribeUserScramCredentials, 0..=0, Prompt, users::describe_user_scram_credentials),
+    api!(DescribeUserScramCredentials, 0..=0, Survey, drafted users::describe_user_scram_credentials),
     api!(AlterUserScramCredentials, 0..=0, Prompt, users::alter_user_scram_credentials),
     api!(DescribeCluster, 0..=2, Prompt, cluster_info::describe_cluster),
-    api!(DescribeProducers, 0..=0, Survey, transaction_admin::describe_producers),
+    api!(DescribeProducers, 0..=0, Survey, drafted transaction_admin::describe_producers),
     api!(UnregisterBroker, 0..=0, Prompt, replicas::unregister_broker),
-    api!(DescribeTransactions, 0..=0, Survey, transaction_admin::describe_transactions),
-    api!(ListTransactions, 0..=2, Survey, transaction_admin::list_transactions),
+    api!(DescribeTransactions, 0..=0, Survey, drafted transaction_admin::describe_transactions),
+    api!(ListTransactions, 0..=2, Survey, drafted transaction_admin::list_transactions),
     // It is refused, but librdkafka waits in silence for ever unless it is advertised.
     api!(ConsumerGroupHeartbeat, 0..=1, Prompt, group_membership::refuse_new_protocol),
 ];
@@ -141,9 +154,36 @@ async fn respond<Request: Decodable, Response: Encodable>(
     handler: impl AsyncFnOnce(&Context, Request) -> Response,
 ) -> Result<Reply, Close> {
     // A response's size is known only once it is built, so none is begun while the budget is spent.
-    drop(context.front.memory.answers.reserve(1).await);
-    let request = context.decode(body, context.version).await?;
-    context.reply(&handler(context, request).await)
+    // Whoever has spent it may be waiting for the oversize turn, though.
+    let is_small_step = body.len() <= SMALL_STEP_BYTES && is_step(context.api);
+    if !is_small_step && !context.holds_oversize_turn() {
+        drop(context.front.memory.answers.reserve(1).await);
+    }
+    let response = handler(context, context.decode_bulk(body).await?).await;
+    context.pace().await;
+    context.reply(&response)
+}
+
+async fn respond_drafted<Request: Decodable>(
+    context: &Context,
+    body: Bytes,
+    handler: impl AsyncFnOnce(&Context, Request, &mut Draft) -> Result<(), Close>,
+) -> Result<Reply, Close> {
+    let mut draft = Draft::new(context);
+    handler(context, context.decode_bulk(body).await?, &mut draft).await?;
+    draft.finish()
+}
+
+/// What running clients ask all the time, and whose answer is about as large as the request.
+/// A client that is slow to read a large answer must not cost the others their sessions.
+fn is_step(api: ApiKey) -> bool {
+    use ApiKey::*;
+    matches!(api, Heartbeat | OffsetCommit | LeaveGroup | ListOffsets)
+        || matches!(api, InitProducerId | AddPartitionsToTxn | AddOffsetsToTxn)
+        || matches!(
+            api,
+            TxnOffsetCommit | EndTxn | SaslHandshake | SaslAuthenticate
+        )
 }
 
 async fn api_versions(context: &Context, body: Bytes) -> Result<Reply, Close> {

@@ -14,6 +14,8 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
+use super::bulk::WAVE;
+use super::draft::Draft;
 use super::topics::{authorize_creation, plan_audited};
 use super::transport::Close;
 use super::{Context, text};
@@ -47,55 +49,40 @@ const CLUSTER_OPERATIONS: &[Operation] = &[
 /// Stands for authorized operations that were not asked for.
 const OMITTED: i32 = i32::MIN;
 
-pub async fn metadata(context: &Context, request: MetadataRequest) -> MetadataResponse {
+pub async fn metadata(
+    context: &Context,
+    request: MetadataRequest,
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
     let cluster = context.cluster();
     // Version 0 has no null, so there an empty list means all topics.
-    let mut asked = request
-        .topics
-        .filter(|t| context.version > 0 || !t.is_empty());
-    let mut seen = HashSet::new();
-    if let Some(asked) = &mut asked {
-        asked.retain(|topic| seen.insert((topic.name.clone(), topic.topic_id)));
-    }
+    let topics = request.topics.as_ref();
+    let topics = topics.filter(|t| context.version > 0 || !t.is_empty());
+    let mut seen = HashSet::with_capacity(topics.map_or(0, Vec::len));
+    let asked = topics.into_iter().flatten();
+    let asked = asked.map(|it| seen.insert((&it.name, it.topic_id)).then_some(it));
+    let asked = Vec::from_iter(context.collect(asked).await.into_iter().flatten());
     let creates = request.allow_auto_topic_creation && context.front.config.auto_create_topics;
-    let refusals = match &asked {
-        Some(asked) if creates => create_missing(context, asked).await,
-        _ => Vec::new(),
-    };
+    let mut refusals = Vec::new();
+    for wave in asked.chunks(WAVE) {
+        let refused = match creates {
+            true => create_missing(context, wave).await,
+            false => None,
+        };
+        refusals.extend(refused.unwrap_or_else(|| vec![None; wave.len()]));
+        context.pace().await;
+    }
 
     let metadata = cluster.metadata();
-    let describe = |topic: &Topic| {
-        let mut response = describe_topic(context, topic);
-        if request.include_topic_authorized_operations {
-            let resource = Resource::Topic(&topic.name);
-            response.topic_authorized_operations =
-                context.authorized_operations(TOPIC_OPERATIONS, resource);
-        }
-        response
-    };
-    let mut refusals = refusals.into_iter();
-    let answer = |asked: MetadataRequestTopic| {
-        let refusal = refusals.next().flatten();
-        match refusal.map_or_else(|| find(context, &metadata, &asked), Err) {
-            Ok(topic) => describe(topic),
-            Err(error) => MetadataResponseTopic::default()
-                .with_error_code(context.refuse(&error))
-                .with_topic_id(asked.topic_id)
-                .with_name(
-                    asked
-                        .name
-                        .or((context.version < 12).then(TopicName::default)),
-                ),
-        }
-    };
-    let topics = match asked {
-        Some(asked) => asked.into_iter().map(answer).collect(),
-        None => {
-            let all = metadata.topics();
-            let visible = all.filter(|topic| context.may(Describe, Resource::Topic(&topic.name)));
-            visible.map(|topic| describe(topic)).collect()
-        }
-    };
+    let mut visible = Vec::new();
+    for topic in metadata.topics().take_while(|_| topics.is_none()) {
+        visible.extend(
+            context
+                .may(Describe, Resource::Topic(&topic.name))
+                .then_some(topic),
+        );
+        context.pace().await;
+    }
     if !cluster.has_majority() {
         // A client would go on asking the connection that it has.
         context.closing.set(Some(Close::CutOff));
@@ -107,12 +94,32 @@ pub async fn metadata(context: &Context, request: MetadataRequest) -> MetadataRe
             .with_port(endpoint.port.into())
     });
     let operations = cluster_operations(context, request.include_cluster_authorized_operations);
-    MetadataResponse::default()
+    let response = MetadataResponse::default()
         .with_brokers(brokers.collect())
         .with_cluster_id(Some(text(&cluster.id())))
         .with_controller_id(BrokerId(cluster.controller().0))
-        .with_topics(topics)
-        .with_cluster_authorized_operations(operations)
+        .with_cluster_authorized_operations(operations);
+    let response = |topics| response.clone().with_topics(topics);
+    let rest = draft.open(visible.len() + asked.len(), response).await?;
+    let with_operations = request.include_topic_authorized_operations;
+    for topic in visible {
+        describe_topic(context, topic, with_operations, draft).await?;
+    }
+    for (asked, refusal) in asked.into_iter().zip(refusals) {
+        let refusal = refusal.map(|code| ApiError::new(code, ""));
+        match refusal.map_or_else(|| find(context, &metadata, asked), Err) {
+            Ok(topic) => describe_topic(context, topic, with_operations, draft).await?,
+            Err(error) => {
+                let nameless = (context.version < 12).then(TopicName::default);
+                let topic = MetadataResponseTopic::default()
+                    .with_error_code(context.refuse(&error))
+                    .with_topic_id(asked.topic_id)
+                    .with_name(asked.name.clone().or(nameless));
+                draft.push(&topic).await?;
+            }
+        }
+    }
+    draft.close(rest).await
 }
 
 /// The name that a topic is asked for by. An id, if there is one, takes its place.
@@ -136,11 +143,12 @@ fn find<'a>(
     Ok(metadata.topic(name)?)
 }
 
-/// Creates the topics that do not exist. Gives, for each of `asked`, why it could not.
+/// Creates the topics that do not exist. Gives, for each of `asked`, why it could not, or `None`
+/// if nothing was done.
 async fn create_missing(
     context: &Context,
-    asked: &[MetadataRequestTopic],
-) -> Vec<Option<ApiError>> {
+    asked: &[&MetadataRequestTopic],
+) -> Option<Vec<Option<ErrorCode>>> {
     let cluster = context.cluster();
     let missing = |metadata: &Metadata, asked| {
         name_of(asked).filter(|name| {
@@ -148,9 +156,12 @@ async fn create_missing(
         })
     };
     let metadata = cluster.metadata();
-    let names: Vec<_> = asked.iter().filter_map(|t| missing(&metadata, t)).collect();
+    let names: Vec<_> = asked
+        .iter()
+        .filter_map(|t| missing(&metadata, *t))
+        .collect();
     if names.is_empty() {
-        return Vec::new();
+        return None;
     }
     for name in names.into_iter().filter(|name| is_internal_topic(name)) {
         if authorize_creation(context, name).is_ok() {
@@ -168,14 +179,19 @@ async fn create_missing(
             let allowed = authorize_creation(context, name);
             let created =
                 allowed.and_then(|()| planner.create(name, layout.clone(), TopicConfig::new()));
-            created.err()
+            created.err().map(|error| error.code)
         };
-        asked.iter().map(create).collect()
+        asked.iter().copied().map(create).collect()
     });
-    planned.await.unwrap_or_default()
+    planned.await.ok()
 }
 
-fn describe_topic(context: &Context, topic: &Topic) -> MetadataResponseTopic {
+async fn describe_topic(
+    context: &Context,
+    topic: &Topic,
+    with_operations: bool,
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
     let ids = |nodes: &[NodeId]| nodes.iter().map(|node| BrokerId(node.0)).collect();
     let partitions = topic.indexes().zip(&topic.partitions);
     let partitions = partitions.map(|(index, placement)| {
@@ -195,11 +211,17 @@ fn describe_topic(context: &Context, topic: &Topic) -> MetadataResponseTopic {
                 .with_leader_id(BrokerId(-1)),
         }
     });
-    MetadataResponseTopic::default()
+    let operations = match with_operations {
+        true => context.authorized_operations(TOPIC_OPERATIONS, Resource::Topic(&topic.name)),
+        false => OMITTED,
+    };
+    let response = MetadataResponseTopic::default()
         .with_name(Some(TopicName(text(&topic.name))))
         .with_topic_id(topic.id.0)
         .with_is_internal(topic.is_internal())
-        .with_partitions(partitions.collect())
+        .with_topic_authorized_operations(operations);
+    let response = |partitions| response.clone().with_partitions(partitions);
+    draft.list(response, partitions).await
 }
 
 fn cluster_operations(context: &Context, is_asked: bool) -> i32 {
@@ -246,22 +268,25 @@ pub async fn describe_cluster(
 pub async fn find_coordinator(
     context: &Context,
     request: FindCoordinatorRequest,
-) -> FindCoordinatorResponse {
-    let response = FindCoordinatorResponse::default();
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
     if context.version < 4 {
         let found = describe_coordinator(context, request.key_type, request.key).await;
-        return response
+        let response = FindCoordinatorResponse::default()
             .with_error_code(found.error_code)
             .with_error_message(found.error_message)
             .with_node_id(found.node_id)
             .with_host(found.host)
             .with_port(found.port);
+        return draft.push(&response).await;
     }
-    let mut coordinators = Vec::with_capacity(request.coordinator_keys.len());
+    let response = |found| FindCoordinatorResponse::default().with_coordinators(found);
+    let rest = draft.open(request.coordinator_keys.len(), response).await?;
     for key in request.coordinator_keys {
-        coordinators.push(describe_coordinator(context, request.key_type, key).await);
+        let found = describe_coordinator(context, request.key_type, key).await;
+        draft.push(&found).await?;
     }
-    response.with_coordinators(coordinators)
+    draft.close(rest).await
 }
 
 async fn describe_coordinator(context: &Context, key_type: i8, key: StrBytes) -> Coordinator {

@@ -1,8 +1,5 @@
 //! What the handlers of the group and transaction APIs share. Their errors carry no message.
 
-use std::collections::HashSet;
-use std::hash::Hash;
-
 use super::Context;
 use crate::cluster::Metadata;
 use crate::model::{ApiError, ErrorCode, PartitionKey};
@@ -53,10 +50,4 @@ impl Context {
             Ok(topic?.key(index))
         })
     }
-}
-
-/// A filter that drops repeats, so that a small request can't ask for one large answer many times.
-pub fn first_time<T: Hash + Eq>() -> impl FnMut(T) -> bool {
-    let mut seen = HashSet::new();
-    move |item| seen.insert(item)
 }

@@ -2,16 +2,16 @@
 
 use std::collections::HashSet;
 
-use kafka_protocol::messages::DescribeConfigsRequest;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult as Entry, DescribeConfigsResult, DescribeConfigsSynonym,
 };
-use kafka_protocol::protocol::buf::ByteBufMut;
-use kafka_protocol::protocol::{Encodable, StrBytes};
+use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
+use kafka_protocol::protocol::StrBytes;
 
-use super::reply::put_length;
+use super::draft::Draft;
 use super::topics::invalid;
+use super::transport::Close;
 use super::{Context, broker_configs, log_dirs, text};
 use crate::cluster::TopicRecord;
 use crate::model::{
@@ -21,51 +21,45 @@ use crate::security::{Operation, Resource};
 
 pub const TOPIC: i8 = 2;
 pub const BROKER: i8 = 4;
+const LOGGER: i8 = 8;
+const CLIENT_METRICS: i8 = 16;
+const GROUP: i8 = 32;
 
-/// A response whose results are encoded one by one, since as structs they are five times the size.
-pub struct Described {
-    count: usize,
-    results: anyhow::Result<Vec<u8>>,
-}
-
-impl Encodable for Described {
-    fn encode<B: ByteBufMut>(&self, out: &mut B, version: i16) -> anyhow::Result<()> {
-        let results = self.results.as_ref().map_err(|e| anyhow::anyhow!("{e}"))?;
-        let (throttle_time_ms, is_flexible) = (0, version >= 4);
-        out.put_i32(throttle_time_ms);
-        put_length(out, self.count, is_flexible);
-        out.put_slice(results);
-        out.put_bytes(0, is_flexible.into());
-        Ok(())
-    }
-
-    fn compute_size(&self, version: i16) -> anyhow::Result<usize> {
-        let mut envelope = Vec::new();
-        let results = Ok(Vec::new());
-        Self { results, ..*self }.encode(&mut envelope, version)?;
-        Ok(envelope.len() + self.results.as_ref().map_or(0, Vec::len))
-    }
-}
-
-pub async fn describe_configs(context: &Context, mut request: DescribeConfigsRequest) -> Described {
-    let mut seen = HashSet::new();
-    let is_new =
-        |r: &DescribeConfigsResource| seen.insert((r.resource_type, r.resource_name.clone()));
-    request.resources.retain(is_new);
-    Described {
-        count: request.resources.len(),
-        results: encode_results(context, &request).await,
-    }
-}
-
-async fn encode_results(
+/// Checks the name of a resource of the config APIs, and that the client may do `operation` to it.
+pub fn admit(
     context: &Context,
-    request: &DescribeConfigsRequest,
-) -> anyhow::Result<Vec<u8>> {
-    let mut out = Vec::new();
+    operation: Operation,
+    kind: i8,
+    name: &str,
+) -> Result<(), ApiError> {
+    let guard = match kind {
+        TOPIC => Resource::Topic(name),
+        GROUP => Resource::Group(name),
+        BROKER | LOGGER | CLIENT_METRICS => Resource::Cluster,
+        _ => return Err(invalid("The type of the resource is unknown")),
+    };
+    context.authorize(operation, guard)?;
+    match kind {
+        TOPIC => validate_topic_name(name),
+        // It stands for the defaults of all brokers.
+        BROKER if name.is_empty() => Ok(()),
+        _ if name.is_empty() => Err(invalid("The resource has no name")),
+        BROKER | LOGGER if name.parse() != Ok(context.front.config.node_id.0) => {
+            Err(invalid("A broker answers only for its own configs"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub async fn describe_configs(
+    context: &Context,
+    request: DescribeConfigsRequest,
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
+    let response = |results| DescribeConfigsResponse::default().with_results(results);
+    let rest = draft.open(request.resources.len(), response).await?;
     for resource in &request.resources {
-        let keys = resource.configuration_keys.as_deref().unwrap_or_default();
-        let outcome = describe(context, resource, keys).await;
+        let outcome = describe(context, resource).await;
         let (code, message) = context.status(&outcome);
         let mut entries = outcome.unwrap_or_default();
         for entry in &mut entries {
@@ -80,46 +74,38 @@ async fn encode_results(
             .with_error_code(code)
             .with_error_message(message)
             .with_configs(entries);
-        result.encode(&mut out, context.version)?;
-        context.pace().await;
+        draft.push(&result).await?;
     }
-    Ok(out)
+    draft.close(rest).await
 }
 
-/// No `keys` means all of them.
 async fn describe(
     context: &Context,
     resource: &DescribeConfigsResource,
-    keys: &[StrBytes],
 ) -> Result<Vec<Entry>, ApiError> {
-    let (name, config) = (resource.resource_name.as_str(), &context.front.config);
-    let is_named = |name: &str| keys.iter().any(|key| key == name);
-    let is_asked = |entry: &Entry| keys.is_empty() || is_named(&entry.name);
-    if resource.resource_type != TOPIC {
-        context.authorize(Operation::DescribeConfigs, Resource::Cluster)?;
-        return match resource.resource_type {
-            // The defaults for all brokers that were set through the API: none can be.
-            BROKER if name.is_empty() => Ok(Vec::new()),
-            BROKER if name.parse() == Ok(config.node_id.0) => {
-                let entries = broker_configs::entries(config).into_iter();
-                Ok(entries.filter(is_asked).collect())
-            }
-            BROKER => Err(invalid("A broker describes only its own configs")),
-            _ => Err(invalid("Only topics and brokers have configs")),
-        };
+    let (kind, name) = (resource.resource_type, resource.resource_name.as_str());
+    admit(context, Operation::DescribeConfigs, kind, name)?;
+    let keys = resource.configuration_keys.iter().flatten();
+    let keys: HashSet<&str> = keys.map(StrBytes::as_str).collect();
+    let is_asked = |entry: &Entry| keys.is_empty() || keys.contains(entry.name.as_str());
+    let config = &context.front.config;
+    if kind != TOPIC {
+        // Of the other resources, only a broker by its id has any.
+        let has_configs = kind == BROKER && !name.is_empty();
+        let entries = has_configs.then(|| broker_configs::entries(config));
+        return Ok(entries.into_iter().flatten().filter(is_asked).collect());
     }
-    context.authorize(Operation::DescribeConfigs, Resource::Topic(name))?;
-    validate_topic_name(name)?;
     let topic = context.cluster().metadata().topic(name)?.clone();
     let defaults = TopicRecord::defaults(name, &config.topic_defaults);
     let entries = SETTINGS.iter().map(|s| entry(s, &topic.config, defaults));
     let mut entries: Vec<_> = entries.filter(is_asked).collect();
-    if is_named(log_dirs::PARTITIONS_CONFIG) {
+    if keys.contains(log_dirs::PARTITIONS_CONFIG) {
         entries.extend(log_dirs::partition_entries(context, &topic).await?);
     }
     Ok(entries)
 }
 
+/// Its value is never null, which tools take for a secret and cannot write back.
 pub fn entry(setting: &Setting, config: &TopicConfig, defaults: &TopicConfig) -> Entry {
     let broker_name = setting.broker_name.unwrap_or(setting.name);
     let layers = [
@@ -140,7 +126,7 @@ pub fn entry(setting: &Setting, config: &TopicConfig, defaults: &TopicConfig) ->
     let (value, source) = config.effective(setting, defaults);
     Entry::default()
         .with_name(StrBytes::from_static_str(setting.name))
-        .with_value(value.map(text))
+        .with_value(Some(text(value.unwrap_or_default())))
         .with_config_source(source_code(source))
         .with_synonyms(synonyms.collect())
         .with_config_type(type_code(setting.kind))

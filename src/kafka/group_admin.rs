@@ -1,5 +1,7 @@
 //! ListGroups, DescribeGroups and DeleteGroups.
 
+use std::collections::{HashMap, HashSet};
+
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::list_groups_response::ListedGroup;
@@ -10,7 +12,8 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
-use super::coordinated::first_time;
+use super::draft::Draft;
+use super::transport::Close;
 use crate::groups::{Groups, Listing, MemberSummary};
 use crate::model::{ErrorCode, Excerpt};
 use crate::security::{Operation, Resource};
@@ -24,14 +27,22 @@ const GROUP_OPERATIONS: [Operation; 5] = [
     Operation::AlterConfigs,
 ];
 
-pub async fn list_groups(context: &Context, request: ListGroupsRequest) -> ListGroupsResponse {
+pub async fn list_groups(
+    context: &Context,
+    request: ListGroupsRequest,
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
     let passes = |filter: &[StrBytes], value: &str| {
         filter.is_empty() || filter.iter().any(|f| f.trim().eq_ignore_ascii_case(value))
     };
+    let has_type = passes(&request.types_filter, GROUP_TYPE);
     let sees_all = context.may(Operation::Describe, Resource::Cluster);
-    let is_shown = |group: &Listing| {
-        passes(&request.states_filter, group.state)
-            && passes(&request.types_filter, GROUP_TYPE)
+    // The filter may be long, and there are few states.
+    let mut verdicts = HashMap::new();
+    let mut is_shown = |group: &Listing| {
+        let verdict = verdicts.entry(group.state);
+        has_type
+            && *verdict.or_insert_with(|| passes(&request.states_filter, group.state))
             && (sees_all || context.may(Operation::Describe, Resource::Group(&group.id)))
     };
     let listed = |group: Listing| {
@@ -43,27 +54,32 @@ pub async fn list_groups(context: &Context, request: ListGroupsRequest) -> ListG
     };
     let outcome = Groups::ask_all(context.shard(), |at| at.list()).await;
     let response = ListGroupsResponse::default().with_error_code(context.code(&outcome));
-    let groups = outcome.into_iter().flatten().filter(is_shown);
-    response.with_groups(groups.map(listed).collect())
+    let mut shown = Vec::new();
+    for group in outcome.unwrap_or_default() {
+        shown.extend(is_shown(&group).then_some(group));
+        context.pace().await;
+    }
+    let response = |groups| response.clone().with_groups(groups);
+    draft.list(response, shown.into_iter().map(listed)).await
 }
 
 pub async fn describe_groups(
     context: &Context,
     request: DescribeGroupsRequest,
-) -> DescribeGroupsResponse {
-    let mut is_first = first_time();
-    let mut groups = Vec::new();
-    for id in request.groups.iter().filter(|&id| is_first(id)) {
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
+    let response = |groups| DescribeGroupsResponse::default().with_groups(groups);
+    let rest = draft.open(request.groups.len(), response).await?;
+    for id in &request.groups {
         let mut group = describe_group(context, id).await.with_group_id(id.clone());
         if request.include_authorized_operations && group.error_code == 0 {
             let resource = Resource::Group(id);
             group.authorized_operations =
                 context.authorized_operations(&GROUP_OPERATIONS, resource);
         }
-        groups.push(group);
-        context.pace().await;
+        draft.push(&group).await?;
     }
-    DescribeGroupsResponse::default().with_groups(groups)
+    draft.close(rest).await
 }
 
 async fn describe_group(context: &Context, id: &str) -> DescribedGroup {
@@ -102,9 +118,8 @@ pub async fn delete_groups(
     context: &Context,
     request: DeleteGroupsRequest,
 ) -> DeleteGroupsResponse {
-    let mut is_first = first_time();
-    let mut results = Vec::new();
-    for id in request.groups_names.iter().filter(|&id| is_first(id)) {
+    let (mut seen, mut results) = (HashSet::new(), Vec::new());
+    for id in request.groups_names.iter().filter(|&id| seen.insert(id)) {
         let outcome = async {
             context.admit(Operation::Delete, Resource::Group(id))?;
             Groups::ask(context.shard(), id, async |at, id| at.delete(id).await).await

@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_channel::oneshot;
+use futures_lite::future::zip;
+use futures_util::FutureExt as _;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{
@@ -14,7 +17,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::coordinated::MAX_NAME_BYTES;
 use super::{Context, text};
-use crate::groups::{Groups, Identity, Join, MemberSummary, Profile, Protocol, Sync};
+use crate::groups::{Groups, Identity, Join, MemberSummary, Profile, Protocol, Sync, Taken};
 use crate::model::{ApiError, ErrorCode};
 use crate::security::Operation;
 
@@ -25,19 +28,27 @@ pub fn identity(member: &str, instance: &Option<StrBytes>) -> Identity {
     }
 }
 
+/// Waits for the coordinator's answer. The request keeps its room until the coordinator has `taken`
+/// its copy, which then counts against that one's quota.
+async fn hand_over<F: Future>(context: &Context, ask: impl FnOnce(Taken) -> F) -> F::Output {
+    let (taken, notice) = oneshot::channel();
+    let release = notice.map(|_| context.release_request());
+    zip(ask(taken), release).await.0
+}
+
 pub async fn join_group(context: &Context, request: JoinGroupRequest) -> JoinGroupResponse {
     let (group, member) = (request.group_id.to_string(), text(&request.member_id));
     let join = read_join(context, request);
     let fresh_id = join.as_ref().map(|join| text(&join.fresh_id));
     let fresh_id = fresh_id.unwrap_or_default();
-    // What waits is a copy, which counts against the coordinator's quota.
-    context.release_request();
     let outcome = async {
         let join = join?;
-        let ask = Groups::ask(context.shard(), &group, async |at, id| {
-            at.join(id, join).await
-        });
-        ask.await
+        let ask = |taken| {
+            Groups::ask(context.shard(), &group, async |at, id| {
+                at.join(id, join, taken).await
+            })
+        };
+        hand_over(context, ask).await
     };
     let outcome = outcome.await;
     let response = JoinGroupResponse::default();
@@ -122,17 +133,18 @@ pub async fn sync_group(context: &Context, request: SyncGroupRequest) -> SyncGro
             .collect(),
     };
     drop(request);
-    context.release_request();
     let outcome = async {
         context.admit_named(Operation::Read, &group)?;
         if context.version >= 5 && (sync.protocol_type.is_none() || sync.protocol.is_none()) {
             return Err(ErrorCode::InconsistentGroupProtocol);
         }
-        let ask = Groups::ask(context.shard(), &group, async |at, id| {
-            at.sync(id, sync).await
-        });
+        let ask = |taken| {
+            Groups::ask(context.shard(), &group, async |at, id| {
+                at.sync(id, sync, taken).await
+            })
+        };
         // Clients don't expect this error here, and start the rebalance over on the other.
-        ask.await.map_err(|code| match code {
+        hand_over(context, ask).await.map_err(|code| match code {
             ErrorCode::CoordinatorLoadInProgress => ErrorCode::RebalanceInProgress,
             code => code,
         })
@@ -200,7 +212,7 @@ pub async fn leave_group(context: &Context, request: LeaveGroupRequest) -> Leave
                 .with_group_instance_id(member.group_instance_id.clone())
                 .with_error_code(context.code(&result))
         });
-        Ok(members.collect())
+        Ok(context.collect(members).await)
     };
     let outcome = outcome.await;
     LeaveGroupResponse::default()

@@ -1,6 +1,5 @@
 //! ListOffsets, OffsetForLeaderEpoch and DeleteRecords: the positions in a partition's log.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 
 use kafka_protocol::messages::delete_records_response::{
@@ -18,11 +17,13 @@ use kafka_protocol::messages::{
 };
 
 use super::Context;
+use super::bulk::{count_mentions, merge_mentions};
 use super::fetch::check_leader_epoch;
+use super::topics::listed_twice;
 use crate::cluster::{Metadata, Route};
 use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset};
 use crate::partition::{Partition, TimeQuery};
-use crate::security::Operation;
+use crate::security::{Operation, Resource};
 
 /// What a ListOffsets timestamp asks for.
 #[derive(Clone, Copy)]
@@ -73,17 +74,12 @@ pub async fn list_offsets(context: &Context, request: ListOffsetsRequest) -> Lis
         let topics = request.topics.iter();
         topics.flat_map(|topic| topic.partitions.iter().map(|p| (topic.name.as_str(), p)))
     };
-    let mut mentions = HashMap::new();
-    for (name, partition) in asked() {
-        *mentions
-            .entry((name, partition.partition_index))
-            .or_insert(0) += 1;
-    }
+    let named = asked().map(|(name, partition)| (name, partition.partition_index));
+    let mentions = count_mentions(context, named).await;
     let jobs = asked().map(|(name, partition)| {
         let route = route(context, &metadata, name, partition.partition_index)?;
         if mentions[&(name, partition.partition_index)] > 1 {
-            let message = "The partition is listed twice";
-            return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+            return Err(listed_twice());
         }
         let lookup = Lookup {
             position: Position::parse(partition.timestamp, context.version)?,
@@ -92,9 +88,9 @@ pub async fn list_offsets(context: &Context, request: ListOffsetsRequest) -> Lis
         };
         Ok((route, lookup))
     });
-    let lookups = context.cluster().scatter(jobs, look_up);
-    let mut outcomes = lookups.gather().await.into_iter();
-    let topics = request.topics.iter().map(|topic| {
+    let mut outcomes = context.scatter(jobs, look_up).await.into_iter();
+    let mut topics = Vec::new();
+    for topic in &request.topics {
         let partitions = topic.partitions.iter().zip(&mut outcomes);
         let partitions = partitions.map(|(partition, outcome)| {
             let response = ListOffsetsPartitionResponse::default()
@@ -108,11 +104,10 @@ pub async fn list_offsets(context: &Context, request: ListOffsetsRequest) -> Lis
                 Err(error) => response.with_error_code(context.refuse(&error)),
             }
         });
-        ListOffsetsTopicResponse::default()
-            .with_name(topic.name.clone())
-            .with_partitions(partitions.collect())
-    });
-    ListOffsetsResponse::default().with_topics(topics.collect())
+        let response = ListOffsetsTopicResponse::default().with_name(topic.name.clone());
+        topics.push(response.with_partitions(context.collect(partitions).await));
+    }
+    ListOffsetsResponse::default().with_topics(topics)
 }
 
 /// An offset, its timestamp or -1, and its leader epoch.
@@ -138,20 +133,24 @@ pub async fn offset_for_leader_epoch(
     request: OffsetForLeaderEpochRequest,
 ) -> OffsetForLeaderEpochResponse {
     let metadata = context.cluster().metadata();
+    let is_broker = context.may(Operation::ClusterAction, Resource::Cluster);
     let jobs = request.topics.iter().flat_map(|topic| {
         topic.partitions.iter().map(|asked| {
-            let route = route(context, &metadata, &topic.topic, asked.partition)?;
+            let (name, index) = (&topic.topic, asked.partition);
+            let route = match is_broker {
+                true => context.cluster().route(metadata.topic(name)?, index)?,
+                false => route(context, &metadata, name, index)?,
+            };
             Ok((route, (asked.current_leader_epoch, asked.leader_epoch)))
         })
     });
-    let ends = context
-        .cluster()
-        .scatter(jobs, |partition, (current, asked)| async move {
-            check_leader_epoch(&partition, current)?;
-            Ok(partition.end_of_epoch(LeaderEpoch(asked)))
-        });
-    let mut outcomes = ends.gather().await.into_iter();
-    let topics = request.topics.iter().map(|topic| {
+    let ends = context.scatter(jobs, |partition, (current, asked)| async move {
+        check_leader_epoch(&partition, current)?;
+        Ok(partition.end_of_epoch(LeaderEpoch(asked)))
+    });
+    let mut outcomes = ends.await.into_iter();
+    let mut topics = Vec::new();
+    for topic in &request.topics {
         let partitions = topic.partitions.iter().zip(&mut outcomes);
         let partitions = partitions.map(|(asked, outcome)| {
             let response = EpochEndOffset::default().with_partition(asked.partition);
@@ -163,41 +162,46 @@ pub async fn offset_for_leader_epoch(
                 Err(error) => response.with_error_code(context.refuse(&error)),
             }
         });
-        OffsetForLeaderTopicResult::default()
-            .with_topic(topic.topic.clone())
-            .with_partitions(partitions.collect())
-    });
-    OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
+        let result = OffsetForLeaderTopicResult::default().with_topic(topic.topic.clone());
+        topics.push(result.with_partitions(context.collect(partitions).await));
+    }
+    OffsetForLeaderEpochResponse::default().with_topics(topics)
 }
 
 pub async fn delete_records(
     context: &Context,
     request: DeleteRecordsRequest,
 ) -> DeleteRecordsResponse {
-    let metadata = context.cluster().metadata();
-    let jobs = request.topics.iter().flat_map(|topic| {
-        let partitions = topic.partitions.iter();
-        partitions.map(|p| deletion(context, &metadata, &topic.name, p.partition_index, p.offset))
+    // Of a partition that is listed twice, only the last offset counts.
+    let asked = request.topics.into_iter().map(|topic| {
+        let offsets = topic.partitions.into_iter();
+        (topic.name, offsets.map(|p| (p.partition_index, p.offset)))
     });
-    let cluster = context.cluster();
-    let deletions = cluster.scatter(jobs, |partition, before| partition.delete_records(before));
-    let mut outcomes = deletions.gather().await.into_iter();
-    let topics = request.topics.iter().map(|topic| {
-        let partitions = topic.partitions.iter().zip(&mut outcomes);
-        let partitions = partitions.map(|(asked, outcome)| {
+    let asked = merge_mentions(context, asked).await;
+    let metadata = context.cluster().metadata();
+    let jobs = asked.iter().flat_map(|(name, offsets)| {
+        let offsets = offsets.iter();
+        offsets.map(|(index, offset)| deletion(context, &metadata, name, *index, *offset))
+    });
+    let deletions = context.scatter(jobs, |partition, before| partition.delete_records(before));
+    let mut outcomes = deletions.await.into_iter();
+    let mut topics = Vec::new();
+    for (name, offsets) in asked {
+        let partitions = offsets.into_iter().zip(&mut outcomes);
+        let partitions = partitions.map(|((index, offset), outcome)| {
             if let Ok(log_start) = outcome {
-                context.audit_deletion(&topic.name, asked.partition_index, asked.offset, log_start);
+                context.audit_deletion(&name, index, offset, log_start);
             }
             DeleteRecordsPartitionResult::default()
-                .with_partition_index(asked.partition_index)
+                .with_partition_index(index)
                 .with_error_code(context.status(&outcome).0)
                 .with_low_watermark(outcome.map_or(-1, |log_start| log_start.0))
         });
-        DeleteRecordsTopicResult::default()
-            .with_name(topic.name.clone())
-            .with_partitions(partitions.collect())
-    });
-    DeleteRecordsResponse::default().with_topics(topics.collect())
+        let partitions = context.collect(partitions).await;
+        let result = DeleteRecordsTopicResult::default().with_name(name);
+        topics.push(result.with_partitions(partitions));
+    }
+    DeleteRecordsResponse::default().with_topics(topics)
 }
 
 fn deletion(

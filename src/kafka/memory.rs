@@ -8,6 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use super::Front;
+use super::fetch::Lanes;
 use super::patience::Patience;
 use crate::model::ShardId;
 use crate::runtime::{Budget, Reservation};
@@ -31,9 +32,11 @@ pub struct Memory {
     /// The partition lists of fetch sessions, and of fetches that wait.
     pub sessions: Rc<Budget>,
     /// Records on their way to consumers.
-    pub fetched: Rc<Budget>,
+    pub fetched: Lanes,
     /// All other responses.
     pub answers: Rc<Budget>,
+    /// The right of one request to make more than it has room for, such as a large answer.
+    pub overdraft: Rc<Budget>,
     /// Places for requests whose answers may be of any size, however small they are themselves.
     pub surveys: Rc<Budget>,
     pub patience: Patience,
@@ -51,8 +54,9 @@ impl Memory {
             large_requests: share(35),
             decoded: share(5),
             sessions: share(10),
-            fetched: share(35),
+            fetched: Lanes::new(bytes / 100 * 35),
             answers: share(5),
+            overdraft: Budget::new(1),
             surveys: Budget::new(SURVEYS_AT_ONCE),
             patience: Patience::default(),
             turn: Budget::new(1),
@@ -66,14 +70,15 @@ impl Memory {
         (self.large_requests.capacity() / 3).max(2 << 20)
     }
 
-    pub fn budgets(&self) -> [(&'static str, &Budget); 6] {
+    /// Each kind's budgets, under its name in the metrics.
+    pub fn budgets(&self) -> [(&'static str, Vec<&Budget>); 6] {
         [
-            ("small_requests", &self.small_requests),
-            ("large_requests", &self.large_requests),
-            ("decoded", &self.decoded),
-            ("sessions", &self.sessions),
-            ("fetched", &self.fetched),
-            ("answers", &self.answers),
+            ("small_requests", vec![&self.small_requests]),
+            ("large_requests", vec![&self.large_requests]),
+            ("decoded", vec![&self.decoded]),
+            ("sessions", vec![&self.sessions]),
+            ("fetched", self.fetched.budgets().into()),
+            ("answers", vec![&self.answers]),
         ]
     }
 }

@@ -100,19 +100,19 @@ impl Front {
         );
         self.guard.report(self.shard.id().0 == 0, &mut report);
         let shard = self.shard.id().to_string();
-        for (name, budget) in self.memory.budgets() {
+        for (name, budgets) in self.memory.budgets() {
             let labels = [("shard", shard.as_str()), ("budget", name)];
             report.gauge(
                 "whittle_network_memory_bytes",
                 "Memory that requests and responses have reserved.",
                 &labels,
-                budget.used() as f64,
+                budgets.iter().map(|it| it.used() as f64).sum(),
             );
             report.gauge(
                 "whittle_network_memory_limit_bytes",
                 "Memory that requests and responses may reserve before they wait.",
                 &labels,
-                budget.capacity() as f64,
+                budgets.iter().map(|it| it.capacity() as f64).sum(),
             );
         }
         report

@@ -7,12 +7,14 @@ mod acls;
 mod alter_configs;
 mod api;
 mod broker_configs;
+mod bulk;
 mod cluster_info;
 mod connection;
 mod context;
 mod coordinated;
 mod decode;
 mod describe_configs;
+mod draft;
 mod fetch;
 mod front;
 #[cfg(any(test, feature = "internals"))]

@@ -1,6 +1,6 @@
 //! OffsetCommit, TxnOffsetCommit and OffsetDelete: the requests that change a group's offsets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
@@ -23,7 +23,10 @@ use crate::groups::{Commit, CommitRequest, Groups, Identity};
 use crate::model::{ErrorCode, Offset, Producer};
 use crate::security::{Operation, Resource};
 
-const MAX_METADATA_BYTES: usize = 4096;
+/// In UTF-16 code units, which is how Java counts characters.
+const MAX_METADATA_LENGTH: usize = 4096;
+/// Each offset's record repeats the group's id. The room of the request covers an id of this size.
+const ORDINARY_ID_BYTES: usize = 256;
 
 /// What both kinds of commit say besides their offsets.
 struct Committer<'a> {
@@ -54,7 +57,7 @@ async fn commit<'a>(
         for (key, &(_, offset, leader_epoch, note)) in keys.zip(&rows) {
             let note = note.as_deref().unwrap_or_default();
             let key = committer.admitted.and(key).and_then(|key| {
-                let fits = note.len() <= MAX_METADATA_BYTES;
+                let fits = note.encode_utf16().nth(MAX_METADATA_LENGTH).is_none();
                 fits.then_some(key).ok_or(ErrorCode::OffsetMetadataTooLarge)
             });
             let commit = || Commit {
@@ -66,7 +69,9 @@ async fn commit<'a>(
                 topic_seen_in: metadata.version.0,
             };
             checks.push(key.map(|key| _ = offsets.insert(key, commit())));
+            context.pace().await;
         }
+        context.pace().await;
     }
     let transaction = committer.transaction;
     let request = CommitRequest {
@@ -74,8 +79,18 @@ async fn commit<'a>(
         generation: committer.generation,
         offsets: offsets.into_iter().collect(),
     };
+    let memory = &context.front.memory;
+    let extra_bytes =
+        committer.group.len().saturating_sub(ORDINARY_ID_BYTES) * request.offsets.len();
     let mut outcome = Ok(());
-    if !request.offsets.is_empty() {
+    if extra_bytes > memory.inflated_bytes() {
+        outcome = Err(ErrorCode::InvalidCommitOffsetSize);
+    } else if !request.offsets.is_empty() {
+        let _overdraft = match extra_bytes > committer.group.len() && !context.holds_oversize_turn()
+        {
+            true => Some(memory.overdraft.reserve(1).await),
+            false => None,
+        };
         let ask = Groups::ask(context.shard(), committer.group, async move |at, id| {
             at.commit(id, request, transaction).await
         });
@@ -107,18 +122,18 @@ pub async fn offset_commit(
         (topic.name.as_str(), rows.collect())
     });
     let mut outcomes = commit(context, committer, topics).await;
-    let topics = request.topics.iter().map(|topic| {
+    let mut topics = Vec::new();
+    for topic in &request.topics {
         let partitions = topic.partitions.iter().zip(&mut outcomes);
         let partitions = partitions.map(|(partition, outcome)| {
             OffsetCommitResponsePartition::default()
                 .with_partition_index(partition.partition_index)
                 .with_error_code(context.code(&outcome))
         });
-        OffsetCommitResponseTopic::default()
-            .with_name(topic.name.clone())
-            .with_partitions(partitions.collect())
-    });
-    OffsetCommitResponse::default().with_topics(topics.collect())
+        let response = OffsetCommitResponseTopic::default().with_name(topic.name.clone());
+        topics.push(response.with_partitions(context.collect(partitions).await));
+    }
+    OffsetCommitResponse::default().with_topics(topics)
 }
 
 pub async fn txn_offset_commit(
@@ -147,7 +162,8 @@ pub async fn txn_offset_commit(
         (topic.name.as_str(), rows.collect())
     });
     let mut outcomes = commit(context, committer, topics).await;
-    let topics = request.topics.iter().map(|topic| {
+    let mut topics = Vec::new();
+    for topic in &request.topics {
         let partitions = topic.partitions.iter().zip(&mut outcomes);
         let partitions = partitions.map(|(partition, outcome)| {
             let outcome = outcome.map_err(|code| match code {
@@ -162,11 +178,10 @@ pub async fn txn_offset_commit(
                 .with_partition_index(partition.partition_index)
                 .with_error_code(context.code(&outcome))
         });
-        TxnOffsetCommitResponseTopic::default()
-            .with_name(topic.name.clone())
-            .with_partitions(partitions.collect())
-    });
-    TxnOffsetCommitResponse::default().with_topics(topics.collect())
+        let response = TxnOffsetCommitResponseTopic::default().with_name(topic.name.clone());
+        topics.push(response.with_partitions(context.collect(partitions).await));
+    }
+    TxnOffsetCommitResponse::default().with_topics(topics)
 }
 
 pub async fn offset_delete(
@@ -176,31 +191,32 @@ pub async fn offset_delete(
     let outcome = async {
         context.admit_named(Operation::Delete, &request.group_id)?;
         let metadata = context.cluster().metadata();
-        let keys = request.topics.iter().flat_map(|topic| {
+        let (mut keys, mut found) = (Vec::new(), BTreeSet::new());
+        for topic in &request.topics {
             let indexes = topic.partitions.iter().map(|p| p.partition_index);
-            context.partition_keys(&metadata, Operation::Read, (&topic.name, indexes))
-        });
-        let keys: Vec<_> = keys.collect();
-        let found: Vec<_> = keys.iter().flatten().copied().collect();
+            let own = context.partition_keys(&metadata, Operation::Read, (&topic.name, indexes));
+            keys.push(
+                context
+                    .collect(own.inspect(|key| found.extend(key.ok())))
+                    .await,
+            );
+        }
+        let found = Vec::from_iter(found);
         let ask = Groups::ask(context.shard(), &request.group_id, async move |at, id| {
-            at.delete_offsets(id, &found).await
+            let results = at.delete_offsets(id, &found).await?;
+            Ok(BTreeMap::from_iter(found.into_iter().zip(results)))
         });
-        let mut results = ask.await?.into_iter();
-        let mut outcomes = keys
-            .into_iter()
-            .map(|key| key.and_then(|_| results.next().unwrap_or(Ok(()))));
-        let topics = request.topics.iter().map(|topic| {
-            let partitions = topic.partitions.iter().zip(&mut outcomes);
-            let partitions = partitions.map(|(partition, outcome)| {
+        let (results, mut topics) = (ask.await?, Vec::new());
+        for (topic, keys) in request.topics.iter().zip(keys) {
+            let partitions = topic.partitions.iter().zip(keys).map(|(partition, key)| {
                 OffsetDeleteResponsePartition::default()
                     .with_partition_index(partition.partition_index)
-                    .with_error_code(context.code(&outcome))
+                    .with_error_code(context.code(&key.and_then(|key| results[&key])))
             });
-            OffsetDeleteResponseTopic::default()
-                .with_name(topic.name.clone())
-                .with_partitions(partitions.collect())
-        });
-        Ok(topics.collect())
+            let response = OffsetDeleteResponseTopic::default().with_name(topic.name.clone());
+            topics.push(response.with_partitions(context.collect(partitions).await));
+        }
+        Ok(topics)
     };
     let outcome = outcome.await;
     OffsetDeleteResponse::default()

@@ -1,6 +1,6 @@
 //! OffsetFetch. From version 8 it asks about several groups, and has the same fields in new types.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use kafka_protocol::messages::offset_fetch_response::{
     OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponsePartitions,
@@ -8,7 +8,8 @@ use kafka_protocol::messages::offset_fetch_response::{
 };
 use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
 
-use super::coordinated::first_time;
+use super::draft::Draft;
+use super::transport::Close;
 use super::{Context, text};
 use crate::groups::{Groups, Position};
 use crate::model::{ErrorCode, PartitionKey};
@@ -16,48 +17,79 @@ use crate::security::{Operation, Resource};
 
 /// Topics with partition indexes, or `None` for all that the group has an offset for.
 type Wanted = Option<Vec<(TopicName, Vec<i32>)>>;
+/// A partition's index, and its key unless it is refused.
+type Row = (i32, Result<PartitionKey, ErrorCode>);
 
-pub async fn offset_fetch(context: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
-    if context.version < 8 {
-        return fetch_one_group(context, request).await;
+/// One group's answer. A partition has its position once, however often it was asked for.
+#[derive(Default)]
+struct Found {
+    topics: Vec<(TopicName, Vec<Row>)>,
+    positions: HashMap<PartitionKey, Position>,
+}
+
+impl Found {
+    fn answer(&self, context: &Context, &(index, key): &Row) -> OffsetFetchResponsePartitions {
+        let position = match key {
+            Err(ErrorCode::UnknownTopicOrPartition) => Ok(&Position::None),
+            key => key.map(|key| self.positions.get(&key).unwrap_or(&Position::None)),
+        };
+        partition(context, index, position)
     }
-    let mut is_first = first_time();
-    let mut groups = Vec::new();
+}
+
+pub async fn offset_fetch(
+    context: &Context,
+    request: OffsetFetchRequest,
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
+    if context.version < 8 {
+        return fetch_one_group(context, request, draft).await;
+    }
+    let response = |groups| OffsetFetchResponse::default().with_groups(groups);
+    let after_groups = draft.open(request.groups.len(), response).await?;
     for group in request.groups {
-        if !is_first(group.group_id.clone()) {
-            continue;
-        }
         let topics = group.topics.map(Vec::into_iter);
         let wanted = topics.map(|topics| topics.map(|t| (t.name, t.partition_indexes)).collect());
         let outcome = fetch(context, &group.group_id, &wanted, request.require_stable).await;
         let response = OffsetFetchResponseGroup::default()
             .with_group_id(group.group_id)
             .with_error_code(context.code(&outcome));
-        groups.push(response.with_topics(outcome.unwrap_or_default()));
-        context.pace().await;
+        let found = outcome.unwrap_or_default();
+        let response = |topics| response.clone().with_topics(topics);
+        let after_topics = draft.open(found.topics.len(), response).await?;
+        for (name, rows) in &found.topics {
+            let topic = OffsetFetchResponseTopics::default().with_name(name.clone());
+            let rows = rows.iter().map(|row| found.answer(context, row));
+            draft
+                .list(|rows| topic.clone().with_partitions(rows), rows)
+                .await?;
+        }
+        draft.close(after_topics).await?;
     }
-    OffsetFetchResponse::default().with_groups(groups)
+    draft.close(after_groups).await
 }
 
-async fn fetch_one_group(context: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
+async fn fetch_one_group(
+    context: &Context,
+    request: OffsetFetchRequest,
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
     let topics = request.topics.map(Vec::into_iter);
     let wanted = topics.map(|topics| topics.map(|t| (t.name, t.partition_indexes)).collect());
-    let outcome = fetch(context, &request.group_id, &wanted, request.require_stable).await;
-    let (topics, code) = match outcome {
-        // This version has no error code for the group as a whole.
-        Err(code) if context.version < 2 => {
-            let refuse = |(name, indexes): (TopicName, Vec<i32>)| {
-                let partitions = indexes
-                    .into_iter()
-                    .map(|i| partition(context, i, Err(code)));
-                topic(name, partitions.collect())
-            };
-            (wanted.into_iter().flatten().map(refuse).collect(), 0)
-        }
-        Err(_) => (Vec::new(), context.code(&outcome)),
-        Ok(topics) => (topics, 0),
-    };
-    let older_partition = |partition: OffsetFetchResponsePartitions| {
+    let mut outcome = fetch(context, &request.group_id, &wanted, request.require_stable).await;
+    // This version has no error code for the group as a whole.
+    if let (&Err(code), ..2) = (&outcome, context.version) {
+        let refuse = |(name, indexes): (TopicName, Vec<i32>)| {
+            (name, indexes.into_iter().map(|i| (i, Err(code))).collect())
+        };
+        outcome = Ok(Found {
+            topics: wanted.into_iter().flatten().map(refuse).collect(),
+            ..Found::default()
+        });
+    }
+    let response = OffsetFetchResponse::default().with_error_code(context.code(&outcome));
+    let found = outcome.unwrap_or_default();
+    let older = |partition: OffsetFetchResponsePartitions| {
         OffsetFetchResponsePartition::default()
             .with_partition_index(partition.partition_index)
             .with_committed_offset(partition.committed_offset)
@@ -65,14 +97,16 @@ async fn fetch_one_group(context: &Context, request: OffsetFetchRequest) -> Offs
             .with_metadata(partition.metadata)
             .with_error_code(partition.error_code)
     };
-    let older_topic = |topic: OffsetFetchResponseTopics| {
-        OffsetFetchResponseTopic::default()
-            .with_name(topic.name)
-            .with_partitions(topic.partitions.into_iter().map(older_partition).collect())
-    };
-    OffsetFetchResponse::default()
-        .with_topics(topics.into_iter().map(older_topic).collect())
-        .with_error_code(code)
+    let response = |topics| response.clone().with_topics(topics);
+    let rest = draft.open(found.topics.len(), response).await?;
+    for (name, rows) in &found.topics {
+        let topic = OffsetFetchResponseTopic::default().with_name(name.clone());
+        let rows = rows.iter().map(|row| older(found.answer(context, row)));
+        draft
+            .list(|rows| topic.clone().with_partitions(rows), rows)
+            .await?;
+    }
+    draft.close(rest).await
 }
 
 async fn fetch(
@@ -80,67 +114,43 @@ async fn fetch(
     group: &str,
     wanted: &Wanted,
     require_stable: bool,
-) -> Result<Vec<OffsetFetchResponseTopics>, ErrorCode> {
+) -> Result<Found, ErrorCode> {
     context.admit(Operation::Describe, Resource::Group(group))?;
-    let positions = |keys: Option<Vec<PartitionKey>>| {
-        Groups::ask(context.shard(), group, async move |at, id| {
-            at.positions(id, keys, require_stable).await
-        })
-    };
-    let Some(wanted) = wanted else {
-        return Ok(by_topic(context, &positions(None).await?));
-    };
     let metadata = context.cluster().metadata();
-    let mut is_first = first_time();
-    let mut resolved = Vec::new();
-    for (name, indexes) in wanted {
-        let indexes = indexes.iter().copied().filter(|i| is_first((name, *i)));
-        let indexes: Vec<i32> = indexes.collect();
+    let (mut topics, mut keys) = (Vec::new(), BTreeSet::new());
+    for (name, indexes) in wanted.iter().flatten() {
         let asked = (name.as_str(), indexes.iter().copied());
-        let keys = context.partition_keys(&metadata, Operation::Describe, asked);
-        resolved.push((name, Vec::from_iter(keys.zip(indexes.iter().copied()))));
+        let found = context.partition_keys(&metadata, Operation::Describe, asked);
+        let found = found.inspect(|key| keys.extend(key.ok()));
+        let rows = context.collect(indexes.iter().copied().zip(found)).await;
+        topics.push((name.clone(), rows));
     }
-    let keys = resolved.iter().flat_map(|(_, keys)| keys);
-    let keys = keys.filter_map(|(key, _)| key.ok()).collect();
-    let found: HashMap<_, _> = positions(Some(keys)).await?.into_iter().collect();
-    let answer = |(key, index): (Result<PartitionKey, ErrorCode>, i32)| {
-        let position = match key {
-            Err(ErrorCode::UnknownTopicOrPartition) => Ok(&Position::None),
-            key => key.map(|key| found.get(&key).unwrap_or(&Position::None)),
-        };
-        partition(context, index, position)
-    };
-    let topics = resolved.into_iter();
-    let topics =
-        topics.map(|(name, keys)| topic(name.clone(), keys.into_iter().map(answer).collect()));
-    Ok(topics.collect())
+    let keys = wanted.as_ref().map(|_| Vec::from_iter(keys));
+    let positions = Groups::ask(context.shard(), group, async move |at, id| {
+        at.positions(id, keys, require_stable).await
+    });
+    let positions = positions.await?;
+    if wanted.is_none() {
+        topics = by_topic(context, &positions).await;
+    }
+    let positions = positions.into_iter().collect();
+    Ok(Found { topics, positions })
 }
 
 /// Leaves out the topics that are deleted, and those that the client may not know of.
-fn by_topic(
+async fn by_topic(
     context: &Context,
     positions: &[(PartitionKey, Position)],
-) -> Vec<OffsetFetchResponseTopics> {
+) -> Vec<(TopicName, Vec<Row>)> {
     let metadata = context.cluster().metadata();
     let runs = positions.chunk_by(|a, b| a.0.topic == b.0.topic);
-    let topics = runs.filter_map(|run| {
+    let topics = runs.map(|run| {
         let name = &metadata.topic_by_id(run[0].0.topic).ok()?.name;
-        let partitions = run
-            .iter()
-            .map(|(key, at)| partition(context, key.index, Ok(at)));
+        let rows = run.iter().map(|(key, _)| (key.index, Ok(*key)));
         let is_visible = context.may(Operation::Describe, Resource::Topic(name));
-        is_visible.then(|| topic(TopicName(text(name)), partitions.collect()))
+        is_visible.then(|| (TopicName(text(name)), rows.collect()))
     });
-    topics.collect()
-}
-
-fn topic(
-    name: TopicName,
-    partitions: Vec<OffsetFetchResponsePartitions>,
-) -> OffsetFetchResponseTopics {
-    OffsetFetchResponseTopics::default()
-        .with_name(name)
-        .with_partitions(partitions)
+    Vec::from_iter(context.collect(topics).await.into_iter().flatten())
 }
 
 fn partition(

@@ -75,6 +75,9 @@ impl Outlet {
             if let Some(close) = outcome.err().or(batch.then) {
                 return close;
             }
+            connection
+                .fetch
+                .note_written(connection.front.scheduler().uptime());
             self.unwritten.set(self.unwritten.get() - batch.requests);
             self.written.notify();
         }

@@ -20,16 +20,18 @@ impl Context {
     }
 
     pub(super) fn reply_as(&self, response: &impl Encodable, version: i16) -> Result<Reply, Close> {
-        let unfit = |error| {
-            let api = self.api;
-            Close::Refused(format!(
-                "the answer does not fit {api:?} v{version}: {error}"
-            ))
-        };
+        let unfit = |error| self.unfit(error);
         let size = response.compute_size(version).map_err(unfit)?;
         let mut frame = self.start_frame(size, size)?;
         response.encode(&mut frame, version).map_err(unfit)?;
         Ok(self.reply_with(frame))
+    }
+
+    pub(super) fn unfit(&self, error: anyhow::Error) -> Close {
+        let (api, version) = (self.api, self.version);
+        Close::Refused(format!(
+            "the answer does not fit {api:?} v{version}: {error}"
+        ))
     }
 
     pub(super) fn reply_with(&self, frame: BytesMut) -> Reply {

@@ -16,7 +16,8 @@ use kafka_protocol::messages::{
 };
 use regex_lite::{Regex, RegexBuilder};
 
-use super::coordinated::first_time;
+use super::draft::Draft;
+use super::transport::Close;
 use super::{Context, text};
 use crate::model::{ErrorCode, PartitionKey};
 use crate::partition::ProducerSummary;
@@ -29,14 +30,18 @@ const MAX_PATTERN_BYTES: usize = 16 << 10;
 pub async fn list_transactions(
     context: &Context,
     request: ListTransactionsRequest,
-) -> ListTransactionsResponse {
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
     let states = request.state_filters.iter();
     let unknown = states.filter(|state| !Phase::NAMES.contains(&state.as_str()));
     let outcome = list(context, &request).await;
-    ListTransactionsResponse::default()
+    let response = ListTransactionsResponse::default()
         .with_error_code(context.code(&outcome))
-        .with_unknown_state_filters(unknown.cloned().collect())
-        .with_transaction_states(outcome.unwrap_or_default())
+        .with_unknown_state_filters(unknown.cloned().collect());
+    let response = |rows| response.clone().with_transaction_states(rows);
+    draft
+        .list(response, outcome.unwrap_or_default().into_iter())
+        .await
 }
 
 async fn list(
@@ -46,7 +51,9 @@ async fn list(
     let pattern = request.transactional_id_pattern.as_deref();
     let pattern = pattern.filter(|pattern| !pattern.is_empty());
     let pattern = pattern.map(whole_id_pattern).transpose()?;
-    let states: HashSet<&str> = request.state_filters.iter().map(|s| s.as_str()).collect();
+    let is_asked = |name: &&str| request.state_filters.iter().any(|state| state == *name);
+    let states: Vec<_> = Phase::NAMES.into_iter().filter(is_asked).collect();
+    context.pace().await;
     let producers: HashSet<i64> = request.producer_id_filters.iter().map(|id| id.0).collect();
     let all = Transactions::ask_all(context.shard(), |at| {
         let mut found = Vec::new();
@@ -57,7 +64,7 @@ async fn list(
     let mut listed = Vec::new();
     for (id, producer, phase, started_ms) in all.await? {
         let age_ms = now_ms.saturating_sub(started_ms.unwrap_or(-1));
-        if (states.is_empty() || states.contains(phase.name()))
+        if (request.state_filters.is_empty() || states.contains(&phase.name()))
             && (producers.is_empty() || producers.contains(&producer))
             && (request.duration_filter < 0 || age_ms > request.duration_filter)
             && context.may(Operation::Describe, Resource::TransactionalId(&id))
@@ -92,10 +99,13 @@ fn whole_id_pattern(pattern: &str) -> Result<Regex, ErrorCode> {
 pub async fn describe_transactions(
     context: &Context,
     request: DescribeTransactionsRequest,
-) -> DescribeTransactionsResponse {
-    let mut is_first = first_time();
-    let mut states = Vec::new();
-    for id in request.transactional_ids.iter().filter(|&id| is_first(id)) {
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
+    let response = |states| DescribeTransactionsResponse::default().with_transaction_states(states);
+    let rest = draft
+        .open(request.transactional_ids.len(), response)
+        .await?;
+    for id in &request.transactional_ids {
         let outcome = async {
             context.admit(Operation::Describe, Resource::TransactionalId(id))?;
             Transactions::ask(context.shard(), id, async |at, id| at.describe(id)).await
@@ -104,10 +114,11 @@ pub async fn describe_transactions(
             Ok(transaction) => describe(context, transaction),
             refusal => Described::default().with_error_code(context.code(&refusal)),
         };
-        states.push(described.with_transactional_id(id.clone()));
-        context.pace().await;
+        draft
+            .push(&described.with_transactional_id(id.clone()))
+            .await?;
     }
-    DescribeTransactionsResponse::default().with_transaction_states(states)
+    draft.close(rest).await
 }
 
 fn describe(context: &Context, transaction: Transaction) -> Described {
@@ -133,37 +144,40 @@ fn describe(context: &Context, transaction: Transaction) -> Described {
 
 pub async fn describe_producers(
     context: &Context,
-    mut request: DescribeProducersRequest,
-) -> DescribeProducersResponse {
-    let (cluster, mut is_first) = (context.cluster(), first_time());
-    let metadata = cluster.metadata();
-    let mut jobs = Vec::new();
-    for asked in &mut request.topics {
-        let indexes = &mut asked.partition_indexes;
-        indexes.retain(|index| is_first((asked.name.clone(), *index)));
+    request: DescribeProducersRequest,
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
+    let (cluster, metadata) = (context.cluster(), context.cluster().metadata());
+    let response = |topics| DescribeProducersResponse::default().with_topics(topics);
+    let after_topics = draft.open(request.topics.len(), response).await?;
+    for asked in request.topics {
         let topic = context.topic(&metadata, Operation::Read, &asked.name);
-        let job = |index: &i32| Ok((cluster.route(topic.clone()?, *index)?, ()));
-        jobs.extend(indexes.iter().map(job));
-    }
-    let scatter = cluster.scatter(jobs, |partition, ()| async move {
-        partition.leader_epoch().map(|_| partition.producers())
-    });
-    let mut outcomes = scatter.gather().await.into_iter();
-    let topics = request.topics.into_iter().map(|topic| {
-        let partitions = topic.partition_indexes.into_iter().zip(&mut outcomes);
-        let partitions = partitions.map(|(index, outcome)| {
+        let response = TopicResponse::default().with_name(asked.name);
+        let response = |partitions| response.clone().with_partitions(partitions);
+        let after_partitions = draft.open(asked.partition_indexes.len(), response).await?;
+        // One at a time, since any one may have most of the broker's producers.
+        for index in asked.partition_indexes {
+            let job = topic
+                .clone()
+                .and_then(|it| Ok((cluster.route(it, index)?, ())));
+            let scatter = cluster.scatter([job], |partition, ()| async move {
+                partition.leader_epoch().map(|_| partition.producers())
+            });
+            let outcome = scatter.gather().await.remove(0);
             let (code, message) = context.status(&outcome);
-            PartitionResponse::default()
+            let response = PartitionResponse::default()
                 .with_partition_index(index)
                 .with_error_code(code)
-                .with_error_message(message)
-                .with_active_producers(outcome.iter().flatten().map(producer_state).collect())
-        });
-        TopicResponse::default()
-            .with_name(topic.name)
-            .with_partitions(partitions.collect())
-    });
-    DescribeProducersResponse::default().with_topics(topics.collect())
+                .with_error_message(message);
+            let response = |states| response.clone().with_active_producers(states);
+            let producers = outcome.unwrap_or_default();
+            draft
+                .list(response, producers.iter().map(producer_state))
+                .await?;
+        }
+        draft.close(after_partitions).await?;
+    }
+    draft.close(after_topics).await
 }
 
 fn producer_state(summary: &ProducerSummary) -> ProducerState {

@@ -9,6 +9,7 @@ use kafka_protocol::messages::{
 };
 
 use super::Context;
+use super::bulk::merge_mentions;
 use crate::model::{ErrorCode, OFFSETS_TOPIC, PartitionKey, Producer, is_internal_topic};
 use crate::security::{Operation, Resource};
 use crate::transactions::{Init, Transactions};
@@ -47,10 +48,8 @@ async fn add(
     context: &Context,
     id: &str,
     producer: Producer,
-    mut partitions: Vec<PartitionKey>,
+    partitions: Vec<PartitionKey>,
 ) -> Result<(), ErrorCode> {
-    partitions.sort_unstable();
-    partitions.dedup();
     let (connection, seen_in) = (context.id, context.cluster().metadata().version);
     let ask = Transactions::ask(context.shard(), id, async move |at, id| {
         at.add(id, producer, (partitions, seen_in), connection)
@@ -70,33 +69,36 @@ pub async fn add_partitions_to_txn(
     );
     let admitted = context.admit(Operation::Write, Resource::TransactionalId(id));
     let metadata = context.cluster().metadata();
-    let keys = request.v3_and_below_topics.iter().flat_map(|topic| {
-        let asked = (topic.name.as_str(), topic.partitions.iter().copied());
-        let allowed = match is_internal_topic(&topic.name) {
+    let asked = request.v3_and_below_topics.into_iter();
+    let asked = asked.map(|topic| (topic.name, topic.partitions.into_iter().map(|i| (i, ()))));
+    let asked = merge_mentions(context, asked).await;
+    let mut keys = Vec::new();
+    for (name, indexes) in &asked {
+        let allowed = match is_internal_topic(name) {
             true => admitted.and(Err(ErrorCode::TopicAuthorizationFailed)),
             false => admitted,
         };
-        let keys = context.partition_keys(&metadata, Operation::Write, asked);
-        keys.map(move |key| allowed.and(key))
-    });
-    let keys: Vec<_> = keys.collect();
+        let asked = (name.as_str(), indexes.iter().map(|(index, ())| *index));
+        let own = context.partition_keys(&metadata, Operation::Write, asked);
+        keys.extend(context.collect(own.map(|key| allowed.and(key))).await);
+    }
     let outcome = match admitted.and(keys.iter().copied().collect()) {
         Ok(keys) => add(context, id, producer, keys).await,
         Err(_) => Err(ErrorCode::OperationNotAttempted),
     };
     let mut outcomes = keys.into_iter().map(|key| key.and(outcome));
-    let topics = request.v3_and_below_topics.iter().map(|topic| {
-        let partitions = topic.partitions.iter().zip(&mut outcomes);
-        let partitions = partitions.map(|(index, outcome)| {
+    let mut topics = Vec::new();
+    for (name, indexes) in asked {
+        let partitions = indexes.into_iter().zip(&mut outcomes);
+        let partitions = partitions.map(|((index, ()), outcome)| {
             AddPartitionsToTxnPartitionResult::default()
-                .with_partition_index(*index)
+                .with_partition_index(index)
                 .with_partition_error_code(context.code(&outcome))
         });
-        AddPartitionsToTxnTopicResult::default()
-            .with_name(topic.name.clone())
-            .with_results_by_partition(partitions.collect())
-    });
-    AddPartitionsToTxnResponse::default().with_results_by_topic_v3_and_below(topics.collect())
+        let result = AddPartitionsToTxnTopicResult::default().with_name(name);
+        topics.push(result.with_results_by_partition(context.collect(partitions).await));
+    }
+    AddPartitionsToTxnResponse::default().with_results_by_topic_v3_and_below(topics)
 }
 
 pub async fn add_offsets_to_txn(

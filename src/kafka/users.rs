@@ -11,6 +11,9 @@ use kafka_protocol::messages::{
     DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse,
 };
 
+use super::bulk::WAVE;
+use super::draft::Draft;
+use super::transport::Close;
 use super::{Context, Front, text};
 use crate::cluster::{Change, Metadata};
 use crate::model::{ApiError, ErrorCode};
@@ -18,7 +21,7 @@ use crate::runtime::Pacer;
 use crate::security::{Credential, Operation, Resource, ScramHash, Users};
 
 const MAX_USERS: usize = 100_000;
-const MAX_NAME_BYTES: usize = 255;
+const MAX_NAME_CHARACTERS: usize = 255;
 
 /// Replaces a user's credential for this hash, or with `None` deletes it.
 type Edit = (ScramHash, Option<Credential>);
@@ -30,9 +33,11 @@ fn edited(
     edits: &[Result<Edit, ApiError>],
 ) -> Result<Vec<Credential>, ApiError> {
     // ANONYMOUS would share its ACLs with every client that has not logged in.
-    if !(1..=MAX_NAME_BYTES).contains(&user.len()) || ["*", "ANONYMOUS"].contains(&user) {
-        let message =
-            format!("A user's name has 1 to {MAX_NAME_BYTES} bytes, and is not * or ANONYMOUS");
+    let length = user.chars().count();
+    if !(1..=MAX_NAME_CHARACTERS).contains(&length) || ["*", "ANONYMOUS"].contains(&user) {
+        let message = format!(
+            "A user's name has 1 to {MAX_NAME_CHARACTERS} characters, and is not * or ANONYMOUS"
+        );
         return Err(ApiError::new(ErrorCode::UnacceptableCredential, message));
     }
     let (mut credentials, mut seen) = (users.credentials(user).to_vec(), Vec::new());
@@ -64,6 +69,7 @@ pub async fn alter_user_scram_credentials(
     for it in &request.deletions {
         let edit = ScramHash::from_code(it.mechanism).map(|hash| (hash, None));
         edits.entry(&it.name).or_default().push(edit);
+        context.pace().await;
     }
     for it in &request.upsertions {
         let edit = ScramHash::from_code(it.mechanism).and_then(|hash| {
@@ -73,10 +79,12 @@ pub async fn alter_user_scram_credentials(
         edits.entry(&it.name).or_default().push(edit);
         context.pace().await;
     }
-    let plan = |metadata: &Metadata| {
-        context.authorize(Operation::Alter, Resource::Cluster)?;
+    let allowed = context.authorize(Operation::Alter, Resource::Cluster);
+    let edits = Vec::from_iter(edits);
+    let plan = |metadata: &Metadata, wave: &[(&str, Vec<_>)]| {
+        allowed.clone()?;
         let (mut changes, mut count) = (Vec::new(), metadata.users.names().len());
-        let outcomes = edits.iter().map(|(&user, edits)| {
+        let outcomes = wave.iter().map(|&(user, ref edits)| {
             let credentials = edited(&metadata.users, user, edits)?;
             let is_new = metadata.users.credentials(user).is_empty();
             if is_new && count >= MAX_USERS {
@@ -90,8 +98,12 @@ pub async fn alter_user_scram_credentials(
         let outcomes: Vec<_> = outcomes.collect();
         Ok((changes, outcomes))
     };
-    let outcomes = context.cluster().update(plan).await;
-    let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); edits.len()]);
+    let mut outcomes = Vec::new();
+    for wave in edits.chunks(WAVE) {
+        let stored = context.cluster().update(|it| plan(it, wave)).await;
+        outcomes.extend(stored.unwrap_or_else(|error| vec![Err(error); wave.len()]));
+        context.pace().await;
+    }
     let results = edits.iter().zip(outcomes).map(|((user, edits), outcome)| {
         for (hash, new) in edits.iter().flatten().filter(|_| outcome.is_ok()) {
             let action = new
@@ -105,22 +117,24 @@ pub async fn alter_user_scram_credentials(
             .with_error_code(code)
             .with_error_message(message)
     });
-    AlterUserScramCredentialsResponse::default().with_results(results.collect())
+    AlterUserScramCredentialsResponse::default().with_results(context.collect(results).await)
 }
 
 pub async fn describe_user_scram_credentials(
     context: &Context,
     request: DescribeUserScramCredentialsRequest,
-) -> DescribeUserScramCredentialsResponse {
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
     let allowed = context.authorize(Operation::Describe, Resource::Cluster);
     let (code, message) = context.status(&allowed);
     let users = context.cluster().metadata().users.clone();
     let mut mentions: BTreeMap<&str, usize> = BTreeMap::new();
     for user in request.users.iter().flatten() {
         *mentions.entry(&user.name).or_default() += 1;
+        context.pace().await;
     }
     if mentions.is_empty() && allowed.is_ok() {
-        mentions.extend(users.names().map(|name| (name, 1)));
+        mentions = users.names().map(|name| (name, 1)).collect();
     }
     let results = mentions.into_iter().map(|(user, mentions)| {
         let found = allowed
@@ -145,10 +159,12 @@ pub async fn describe_user_scram_credentials(
             .with_error_message(message)
             .with_credential_infos(infos.collect())
     });
-    DescribeUserScramCredentialsResponse::default()
+    let response = DescribeUserScramCredentialsResponse::default()
         .with_error_code(code)
-        .with_error_message(message)
-        .with_results(results.collect())
+        .with_error_message(message);
+    draft
+        .list(|results| response.clone().with_results(results), results)
+        .await
 }
 
 impl Front {

@@ -58,8 +58,9 @@ impl fmt::Display for KeepRules {
 }
 
 impl KeepRules {
-    /// Reads the two configs, either of which may be unset. Without `whittle.keep` there are no rules.
+    /// Reads the two configs, either of which may be unset or empty. Without `whittle.keep` there are no rules.
     pub fn parse(keep: Option<&str>, by: Option<&str>) -> Result<Option<Self>, ApiError> {
+        let [keep, by] = [keep, by].map(|value| value.filter(|text| !text.is_empty()));
         let by = by.map(GroupBy::parse).transpose()?;
         let Some(keep) = keep else { return Ok(None) };
         let refuse = |cause: String| invalid("whittle.keep", keep, &cause);
@@ -188,7 +189,7 @@ mod tests {
     fn a_bad_rule_is_refused_with_its_config_and_cause() {
         for (keep, by, expected) in [
             (Some("0"), None, "whittle.keep: \"0\" is not a rule"),
-            (Some(""), None, "whittle.keep: \"\" is not a rule"),
+            (Some("[]"), None, "whittle.keep: \"\" is not a rule"),
             (Some("1,2"), None, "listed twice"),
             (Some("A:1,A:2"), Some("key"), "\"A\" is listed twice"),
             (Some("A:1"), None, "need whittle.keep.by"),

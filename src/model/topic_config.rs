@@ -1,12 +1,15 @@
 //! The configs that were set on a topic, and how they combine with the defaults.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use super::settings::list_items;
 use super::{ApiError, Codec, ErrorCode, KeepRules, LogConfig, Setting};
+
+/// The longest string of the protocol's older versions.
+const MAX_EDIT_BYTES: usize = i16::MAX as usize;
 
 /// Only what was set, even if to its default. Each value has been checked on its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,14 +32,33 @@ impl TopicConfig {
         self.0.get(name).map(String::as_str)
     }
 
+    /// A config that has no default is described as empty while it is unset, and is unset by that.
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), ApiError> {
-        let value = Setting::named(name)?.normalize(value)?;
-        self.0.insert(name.to_owned(), value);
+        let setting = Setting::named(name)?;
+        match setting.normalize(value)? {
+            value if value.is_empty() && setting.default.is_none() => self.0.remove(name),
+            value => self.0.insert(name.to_owned(), value),
+        };
         Ok(())
     }
 
+    /// As [`Self::set`], but a request for no rule must not end in the rule of the broker's `defaults`.
+    pub fn set_over(&mut self, name: &str, value: &str, defaults: &Self) -> Result<(), ApiError> {
+        self.set(name, value)?;
+        if self.get(name).is_none() && defaults.get(name).is_some() {
+            let cause = "it cannot be empty, since the broker has a default for it";
+            return Err(Setting::named(name)?.refuse(value, cause));
+        }
+        Ok(())
+    }
+
+    /// Tools delete names that Kafka has retired, so Kafka takes any. Only a slip in one of
+    /// whittle's own is refused, since it would leave a rule in force.
     pub fn unset(&mut self, name: &str) -> Result<(), ApiError> {
-        self.0.remove(Setting::named(name)?.name);
+        if name.starts_with("whittle.") {
+            Setting::named(name)?;
+        }
+        self.0.remove(name);
         Ok(())
     }
 
@@ -53,10 +75,16 @@ impl TopicConfig {
             return Err(setting.refuse(items, "only a list can be appended to or subtracted from"));
         }
         let current = self.effective(setting, defaults).0.unwrap_or_default();
+        if items.len() > MAX_EDIT_BYTES {
+            return Err(setting.refuse(items, "it is longer than any list"));
+        }
         let mut list: Vec<_> = list_items(current).collect();
         match add {
             true => list.extend(list_items(items)),
-            false => list.retain(|item| !list_items(items).any(|gone| gone == *item)),
+            false => {
+                let gone = BTreeSet::from_iter(list_items(items));
+                list.retain(|item| !gone.contains(item));
+            }
         }
         self.set(name, &list.join(","))
     }
@@ -170,6 +198,17 @@ mod tests {
         topic.edit_list(name, "delete", false, &defaults).unwrap();
         assert_eq!(topic.get(name), Some("compact"));
         assert!(topic.edit_list("flush.ms", "1", true, &defaults).is_err());
+    }
+
+    #[test]
+    fn an_empty_rule_is_never_stored_and_never_stands_for_the_brokers() {
+        let (mut topic, none) = (config(&[("whittle.keep", "2")]), config(&[]));
+        for name in ["whittle.keep", "whittle.keep.by"] {
+            topic.set_over(name, " ", &none).unwrap();
+        }
+        assert_eq!(topic, none);
+        let defaults = config(&[("whittle.keep", "first")]);
+        assert!(topic.set_over("whittle.keep", "", &defaults).is_err());
     }
 
     #[test]

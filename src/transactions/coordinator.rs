@@ -10,15 +10,15 @@ use std::time::Duration;
 
 use futures_channel::oneshot;
 use futures_lite::future::or;
-use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 
 use super::records;
 use super::transaction::{Init, InitStep, Lapse, Phase, Transaction};
 use crate::cluster::Cluster;
 use crate::coordinator::{Charge, Coordinator, Quota, Tenure};
-use crate::model::{ErrorCode, Excerpt, Offset, PartitionKey, Producer};
-use crate::runtime::Turn;
+use crate::model::{ApiError, ErrorCode, Excerpt, Offset, PartitionKey, Producer};
+use crate::runtime::{Pacer, Turn};
 
 /// A request that takes longer is told to try again, and its work goes on.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -28,6 +28,10 @@ const LAST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// Looking at every id for each of many close deadlines would cost more than this delay does.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(100);
+/// How many partitions one transaction talks to at once.
+const STEPS_AT_ONCE: usize = 256;
+/// How many ids are attended to in one round. After a long outage all may be due.
+const LAPSES_PER_ROUND: usize = 500;
 const ID_BYTES: usize = 1024;
 const PARTITION_BYTES: usize = 2 * size_of::<PartitionKey>();
 /// A transaction of this many partitions is paid for with its id, so a full quota never refuses it.
@@ -153,16 +157,15 @@ impl TransactionCoordinator {
                 if state.phase != Phase::Ongoing {
                     slot.opened_on.set(connection);
                 }
+                // Charged now, or others would be admitted to the same room during the write.
+                slot.charge.borrow_mut().set(bytes(&next));
                 this.store(slot, Some(next)).await?;
             }
             // Also for a repeated request, since the first may have got no further than the log.
             let epoch = this.tenure.epoch().0;
-            let begin = |key: &PartitionKey| this.cluster.begin_transaction(*key, producer, epoch);
-            let results = join_all(partitions.iter().map(begin)).await;
-            let mut results = results.into_iter().zip(&partitions);
-            match results.find_map(|(result, key)| {
-                result.err().filter(|_| !this.is_deleted(*key, seen_in.0))
-            }) {
+            let begin = |key| this.cluster.begin_transaction(key, producer, epoch);
+            let failures = this.take_step(partitions, seen_in.0, begin).await;
+            match failures.into_iter().next().map(|(_, error)| error) {
                 None => Ok(()),
                 Some(error) if error.code == ErrorCode::TransactionCoordinatorFenced => {
                     this.tenure.end();
@@ -235,13 +238,15 @@ impl TransactionCoordinator {
     }
 
     fn attend_to_lapses(self: &Rc<Self>) {
-        let now_ms = self.now_ms();
+        let (now_ms, mut started) = (self.now_ms(), 0);
         for slot in self.slots.borrow().values() {
             let due_ms = slot.state.borrow().as_ref().map(Transaction::due_ms);
             match due_ms.filter(|_| !slot.is_lapsing.get()) {
                 None => {}
                 Some(due_ms) if due_ms > now_ms => self.wake_at(due_ms),
+                Some(_) if started == LAPSES_PER_ROUND => return self.wake_at(now_ms),
                 Some(_) => {
+                    started += 1;
                     slot.is_lapsing.set(true);
                     let (this, slot) = (self.clone(), slot.clone());
                     self.tenure.spawn(async move {
@@ -281,9 +286,7 @@ impl TransactionCoordinator {
     async fn finish(&self, slot: &Slot) -> Result<(), ErrorCode> {
         let state = slot.get()?;
         let commit = state.phase == Phase::Ending { commit: true };
-        let tell = |key: &PartitionKey| self.tell(&slot.id, *key, &state, commit);
-        let told = join_all(state.partitions.iter().map(tell)).await;
-        told.into_iter().collect::<Result<(), _>>()?;
+        self.tell(&slot.id, &state, commit).await?;
         let finished = state.finished(commit, self.now_ms());
         // Nobody waits for this write. If it is lost, the partitions are told again, which is
         // harmless because the next transaction can't begin before a later write is durable.
@@ -294,34 +297,54 @@ impl TransactionCoordinator {
         Ok(())
     }
 
-    async fn tell(
-        &self,
-        id: &str,
-        key: PartitionKey,
-        state: &Transaction,
-        commit: bool,
-    ) -> Result<(), ErrorCode> {
+    async fn tell(&self, id: &str, state: &Transaction, commit: bool) -> Result<(), ErrorCode> {
         let (cluster, producer, epoch) = (&self.cluster, state.producer, self.tenure.epoch().0);
+        let end = |key| cluster.end_transaction(key, producer, commit, epoch);
+        let mut untold = Vec::from_iter(state.partitions.iter().copied());
         let mut pause = FIRST_RETRY;
-        while let Err(error) = cluster.end_transaction(key, producer, commit, epoch).await {
-            match error.code {
-                _ if self.is_deleted(key, state.topics_seen_in) => break,
-                // A newer epoch can reach a partition only after this outcome has.
-                ErrorCode::InvalidProducerEpoch | ErrorCode::ProducerFenced => break,
-                ErrorCode::TransactionCoordinatorFenced => {
-                    self.tenure.end();
-                    return Err(ErrorCode::NotCoordinator);
-                }
-                _ if pause < LAST_RETRY && 2 * pause >= LAST_RETRY => {
-                    let id = Excerpt(id);
-                    tracing::warn!("still trying to end the transaction of {id}: {error}");
-                }
-                _ => {}
+        loop {
+            let mut failures = self.take_step(untold, state.topics_seen_in, end).await;
+            // A newer epoch can reach a partition only after this outcome has.
+            let outdated = [ErrorCode::InvalidProducerEpoch, ErrorCode::ProducerFenced];
+            failures.retain(|(_, error)| !outdated.contains(&error.code));
+            let Some((_, error)) = failures.first() else {
+                return Ok(());
+            };
+            let mut codes = failures.iter().map(|(_, error)| error.code);
+            if codes.any(|code| code == ErrorCode::TransactionCoordinatorFenced) {
+                self.tenure.end();
+                return Err(ErrorCode::NotCoordinator);
             }
+            if pause < LAST_RETRY && 2 * pause >= LAST_RETRY {
+                let id = Excerpt(id);
+                tracing::warn!("still trying to end the transaction of {id}: {error}");
+            }
+            untold = failures.into_iter().map(|(key, _)| key).collect();
             self.tenure.scheduler().sleep(pause).await;
             pause = LAST_RETRY.min(2 * pause);
         }
-        Ok(())
+    }
+
+    /// Tries `step` once on each partition. Gives those that failed, unless their topic is deleted.
+    async fn take_step<F: Future<Output = Result<(), ApiError>>>(
+        &self,
+        partitions: Vec<PartitionKey>,
+        seen_in: i64,
+        step: impl Fn(PartitionKey) -> F,
+    ) -> Vec<(PartitionKey, ApiError)> {
+        let steps = partitions.into_iter();
+        let mut steps = steps.map(|key| step(key).map(move |result| (key, result)));
+        let mut running = FuturesUnordered::from_iter(steps.by_ref().take(STEPS_AT_ONCE));
+        let (mut pacer, mut failures) = (Pacer::new(self.tenure.scheduler()), Vec::new());
+        while let Some((key, result)) = running.next().await {
+            let error = result.err().filter(|_| !self.is_deleted(key, seen_in));
+            failures.extend(error.map(|error| (key, error)));
+            if let Some(next) = steps.next() {
+                running.push(next);
+                pacer.pace().await;
+            }
+        }
+        failures
     }
 
     async fn store(&self, slot: &Slot, next: Option<Transaction>) -> Result<(), ErrorCode> {

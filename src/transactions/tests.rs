@@ -94,7 +94,7 @@ fn a_repeated_request_for_an_epoch_gets_the_same_one() {
     );
     let aborted = stored(ongoing().init(running(epoch(0)), 0)).finished(false, 0);
     assert_eq!(
-        aborted.init(running(epoch(0)), 0),
+        stored(aborted.init(running(epoch(0)), 0)).init(running(epoch(0)), 0),
         Ok(InitStep::Repeat(epoch(1)))
     );
 }
@@ -154,6 +154,20 @@ fn a_transaction_that_times_out_is_aborted_and_its_producer_fenced() {
     };
     let aborted = aborting.finished(false, 1_100);
     assert_eq!(aborted.end(epoch(0), true, 1_200), Err(ProducerFenced));
+}
+
+#[test]
+fn a_producer_that_timed_out_gets_a_new_epoch_unless_another_has_taken_its_place() {
+    let Some(Lapse::Abort(aborting)) = ongoing().lapse(1_100) else {
+        panic!("it is due");
+    };
+    let (aborted, mut again) = (aborting.finished(false, 1_100), running(epoch(0)));
+    again.timeout_ms = 5_000;
+    let renewed = stored(aborted.init(again, 1_200));
+    assert_eq!((renewed.producer, renewed.phase), (epoch(1), Phase::Empty));
+    assert_eq!(renewed.timeout_ms, 5_000);
+    let succeeded = stored(aborted.init(STARTING, 1_200));
+    assert_eq!(succeeded.init(again, 1_300), Err(ProducerFenced));
 }
 
 #[test]

@@ -32,7 +32,7 @@ pub enum Phase {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Transaction {
     pub producer: Producer,
-    /// Who asked to become `producer`, and may ask again if the answer was lost.
+    /// Who may ask to become `producer`: one that did and lost the answer, or one that timed out.
     predecessor: Option<Producer>,
     pub timeout_ms: i32,
     pub phase: Phase,
@@ -119,9 +119,14 @@ impl Transaction {
         if !repeats && init.current.is_some_and(|asker| asker != self.producer) {
             return Err(ErrorCode::ProducerFenced);
         }
+        let is_usable = self.producer.epoch <= LAST_EPOCH;
         Ok(match self.phase {
             Phase::Ending { .. } => return Err(ErrorCode::ConcurrentTransactions),
-            _ if repeats && self.producer.epoch <= LAST_EPOCH => InitStep::Repeat(self.producer),
+            // The epoch of the abort has not been given out yet.
+            Phase::Ended { commit: false } if repeats && is_usable => {
+                InitStep::Bump(Self::empty(self.producer, init, now_ms))
+            }
+            _ if repeats && is_usable => InitStep::Repeat(self.producer),
             Phase::Ongoing => InitStep::Abort(self.fenced(init.current, now_ms)),
             _ if self.producer.epoch >= LAST_EPOCH => InitStep::NewProducerId,
             _ => InitStep::Bump(Self::empty(self.next_epoch(), init, now_ms)),
@@ -185,7 +190,7 @@ impl Transaction {
 
     pub fn lapse(&self, now_ms: i64) -> Option<Lapse> {
         (self.due_ms() <= now_ms).then(|| match self.phase {
-            Phase::Ongoing => Lapse::Abort(self.fenced(None, now_ms)),
+            Phase::Ongoing => Lapse::Abort(self.fenced(Some(self.producer), now_ms)),
             Phase::Ending { .. } => Lapse::Finish,
             Phase::Empty | Phase::Ended { .. } => Lapse::Forget,
         })

@@ -365,3 +365,79 @@ pub fn fill(broker: &Broker, groups: std::ops::Range<usize>) {
             .unwrap();
     }
 }
+
+#[test]
+fn an_offsets_metadata_is_limited_in_javas_characters() {
+    let (_broker, mut wire) = broker_with_topic(&[]);
+    for (character, most) in [("é", 4096), ("€", 4096), ("🦀", 2048)] {
+        let [fits, too_long] = [most, most + 1].map(|count| character.repeat(count));
+        let request = Member::outsider("g").commit_request(&[(0, 1, &fits), (1, 1, &too_long)]);
+        let partitions = wire.call(9, &request).topics.remove(0).partitions;
+        let codes = [0, 1].map(|at| outcome(partitions[at].error_code));
+        assert_eq!(codes, [Ok(()), Err(Error::OffsetMetadataTooLarge)]);
+    }
+}
+
+fn offsets_of(id: &str, indexes: Vec<i32>) -> OffsetFetchRequestGroup {
+    let topic = OffsetFetchRequestTopics::default().with_name(name(TOPIC));
+    OffsetFetchRequestGroup::default()
+        .with_group_id(group(id))
+        .with_topics(Some(vec![topic.with_partition_indexes(indexes)]))
+}
+
+#[test]
+fn a_group_or_a_partition_that_is_named_twice_is_answered_twice() {
+    let (_broker, mut wire) = broker_with_topic(&[]);
+    Member::outsider("g").commit(&mut wire, 9, 7).unwrap();
+    let asked = vec![offsets_of("g", vec![1]), offsets_of("g", vec![0, 0])];
+    let groups = wire
+        .call(8, &OffsetFetchRequest::default().with_groups(asked))
+        .groups;
+    let partitions = groups.iter().flat_map(|group| &group.topics[0].partitions);
+    assert_eq!(
+        Vec::from_iter(partitions.map(|it| it.committed_offset)),
+        [-1, 7, 7]
+    );
+    let request = DescribeGroupsRequest::default().with_groups(vec![group("g"); 2]);
+    assert_eq!(wire.call(5, &request).groups.len(), 2);
+}
+
+#[test]
+fn an_answer_may_fill_the_largest_buffer_and_no_more() {
+    let (broker, mut wire) = broker_with_topic(&["--memory", "128MiB"]);
+    let commit = Member::outsider("g").commit_request(&[(0, 1, &"x".repeat(4000))]);
+    wire.call(9, &commit);
+    let asking =
+        |times| OffsetFetchRequest::default().with_groups(vec![offsets_of("g", vec![0; times])]);
+    std::thread::scope(|scope| {
+        for _ in 0..12 {
+            scope.spawn(|| {
+                let groups = broker.connect().call(8, &asking(4000)).groups;
+                assert_eq!(groups[0].topics[0].partitions.len(), 4000);
+            });
+        }
+    });
+    wire.send(8, &asking(100_000));
+    assert!(wire.is_closed());
+    eventually("the log says why", || {
+        broker.log().contains("ask for less at once")
+    });
+    assert_eq!(broker.connect().call(8, &asking(1)).groups[0].error_code, 0);
+    assert!(broker.peak_memory() < 128 << 20);
+}
+
+#[test]
+fn a_long_group_id_cannot_make_a_small_commit_into_a_vast_batch() {
+    let broker = Broker::start_with(&["--memory", "128MiB", "--shards", "1"]);
+    broker.topic(TOPIC, 100, &[]);
+    let (member, mut wire) = (Member::outsider(&"x".repeat(32_000)), broker.connect());
+    let used = || broker.metric("whittle_coordinator_memory_bytes", "groups");
+    wire.call(9, &member.commit_request(&[(0, 1, ""), (1, 1, "")]));
+    eventually("each record's copy of the id is charged", || {
+        used() > 96_000.0
+    });
+    let rows = Vec::from_iter((0..100).map(|index| (index, 1, "")));
+    let response = broker.connect().call(9, &member.commit_request(&rows));
+    let code = response.topics[0].partitions[0].error_code;
+    assert_eq!(outcome(code), Err(Error::InvalidCommitOffsetSize));
+}

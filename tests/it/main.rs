@@ -4,6 +4,7 @@ mod harness;
 
 mod cluster;
 mod commands;
+mod configs;
 mod damage;
 mod fetch;
 mod groups;

@@ -1,17 +1,18 @@
 //! Clients that take more than their share get back pressure or a refusal. The process stays within
 //! its memory, and the other clients are served.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{
-    DescribeLogDirsRequest, FetchRequest, FetchResponse, MetadataRequest, ProduceRequest,
-    ProduceResponse,
+    ApiVersionsRequest, DeleteTopicsRequest, DescribeLogDirsRequest, FetchRequest, FetchResponse,
+    MetadataRequest, ProduceRequest, ProduceResponse,
 };
 use kafka_protocol::protocol::Decodable;
 
@@ -238,6 +239,76 @@ fn consumers_that_never_read_give_way() {
     let evicted = || broker.metric("whittle_connections_closed_total", "evicted");
     eventually("some are closed", || evicted() > 0.0);
     assert_healthy(&broker);
+}
+
+#[test]
+fn consumers_that_read_slowly_leave_room_for_one_that_reads_fast() {
+    let broker = Broker::start_with(&["--memory", "512MiB", "--shards", "1"]);
+    let _topics = [broker.topic("t", 2, &[]), broker.topic("healthy", 1, &[])];
+    send_until_stored(&broker, &produce_request("t", 0, batch_of(MIB / 2)), 40);
+    let mut fast = broker.connect();
+    fast.produce("healthy", batch_of(1000));
+    let mut backlog = fetch_request("t", &[(0, 0)]);
+    backlog.topics[0].partitions[0].partition_max_bytes = 50 << 20;
+    let (done, finished) = (AtomicBool::new(false), AtomicBool::new(false));
+    let held = || broker.metric("whittle_network_memory_bytes", "fetched");
+    let limit = broker.metric("whittle_network_memory_limit_bytes", "fetched");
+    at_once(13, |n| {
+        if n == 0 {
+            eventually("the slow ones hold memory", || held() > limit / 4.0);
+            for _ in 0..20 {
+                assert_eq!(
+                    values_in(&broker.connect().fetch("healthy", 0).records).len(),
+                    1
+                );
+                assert!(held() < limit);
+            }
+            return done.store(true, Ordering::Relaxed);
+        }
+        // It asks again before it has read, so that the kernel's buffers fill.
+        let mut slow = broker.connect();
+        (0..20).for_each(|_| slow.send(12, &backlog));
+        let mut read = 0;
+        while !done.load(Ordering::Relaxed) && read < 4 * MIB {
+            read += slow
+                .stream
+                .read(&mut [0; 8 << 10])
+                .unwrap_or(0)
+                .max(1 << 10);
+            thread::sleep(Duration::from_millis(30));
+        }
+        finished.fetch_or(read >= 4 * MIB, Ordering::Relaxed);
+    });
+    assert!(
+        !finished.into_inner(),
+        "it had to wait for a slow one to finish"
+    );
+}
+
+#[test]
+fn others_are_served_while_a_request_for_very_many_things_is_answered() {
+    let broker = Broker::start_with(&["--shards", "1"]);
+    let names = Vec::from_iter((0..200_000).map(|n| name(&n.to_string())));
+    let (mut bulk, mut other) = (broker.connect(), broker.connect());
+    let done = AtomicBool::new(false);
+    let mut served = 0;
+    thread::scope(|scope| {
+        bulk.send(5, &DeleteTopicsRequest::default().with_topic_names(names));
+        let is_decoded = || broker.metric("whittle_network_memory_bytes", "decoded") > 0.0;
+        scope.spawn(|| {
+            assert_eq!(
+                bulk.receive::<DeleteTopicsRequest>(5).responses.len(),
+                200_000
+            );
+            done.store(true, Ordering::Relaxed);
+        });
+        // That budget is held from the start of the work to its end.
+        while !done.load(Ordering::Relaxed) {
+            assert_eq!(other.call(0, &ApiVersionsRequest::default()).error_code, 0);
+            served += usize::from(is_decoded());
+        }
+    });
+    assert!(served >= 3);
 }
 
 #[test]

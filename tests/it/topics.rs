@@ -2,12 +2,16 @@
 
 use futures_lite::future::block_on;
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::delete_records_request::{
+    DeleteRecordsPartition, DeleteRecordsTopic,
+};
+use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
 };
 use kafka_protocol::messages::{
-    DeleteTopicsRequest, DescribeConfigsRequest, FindCoordinatorRequest,
+    DeleteRecordsRequest, DeleteTopicsRequest, DescribeConfigsRequest, FindCoordinatorRequest,
     IncrementalAlterConfigsRequest,
 };
 use rdkafka::admin::{
@@ -226,7 +230,7 @@ fn clients_cannot_damage_an_internal_topic() {
     );
     assert!(wire.describe(internal).is_internal);
     let keep = wire.call(4, &describe_request(internal, "whittle.keep"));
-    assert_eq!(keep.results[0].configs[0].value, None);
+    assert_eq!(keep.results[0].configs[0].value, Some(text("")));
 
     let delete = DeleteTopicsRequest::default().with_topic_names(vec![name(internal)]);
     let expire = alter_request(internal, &[(SET, "cleanup.policy", "delete")]);
@@ -267,4 +271,38 @@ fn partitions_stay_spread_and_readable_with_more_or_fewer_shards() {
             assert_eq!(topic.partition(partition).values(), ["v0", "v1"]);
         }
     }
+}
+
+#[test]
+fn a_topic_that_is_named_by_name_and_by_id_is_not_deleted() {
+    let broker = Broker::start();
+    let mut wire = broker.connect();
+    let id = wire.create_topic("t", 1, &[]).topic_id;
+    let by_name = DeleteTopicState::default().with_name(Some(name("t")));
+    let by_id = DeleteTopicState::default()
+        .with_name(None)
+        .with_topic_id(id);
+    let request = DeleteTopicsRequest::default().with_topics(vec![by_name, by_id]);
+    let responses = wire.call(6, &request).responses;
+    let codes = Vec::from_iter(responses.iter().map(|it| it.error_code));
+    assert_eq!(codes, [ResponseError::InvalidRequest.code(); 2]);
+    assert_eq!(wire.describe("t").error_code, 0);
+}
+
+#[test]
+fn of_two_offsets_for_one_partition_only_the_last_deletes_records() {
+    let broker = Broker::start();
+    let topic = broker.topic("t", 1, &[]);
+    topic.send(&numbered(4)).unwrap();
+    let before = |offset| {
+        let partitions = vec![DeleteRecordsPartition::default().with_offset(offset)];
+        DeleteRecordsTopic::default()
+            .with_name(name("t"))
+            .with_partitions(partitions)
+    };
+    let request = DeleteRecordsRequest::default().with_topics(vec![before(3), before(1)]);
+    let topics = broker.connect().call(2, &request).topics;
+    let partitions = topics.iter().flat_map(|topic| &topic.partitions);
+    assert_eq!(Vec::from_iter(partitions.map(|it| it.low_watermark)), [1]);
+    assert_eq!(topic.offsets(), [1, 2, 3]);
 }

@@ -413,3 +413,47 @@ fn a_thousand_groups_and_ten_thousand_transactional_ids_fit_in_the_default_memor
     });
     assert!(broker.peak_memory() < 256 << 20);
 }
+
+#[test]
+fn a_producer_whose_transaction_timed_out_goes_on_under_a_new_epoch() {
+    let (broker, mut wire) = broker_with_topic(&[]);
+    let wire = &mut wire;
+    let mut writer = Writer::init(wire, "slow", 4, 1).unwrap();
+    writer.add(wire, TOPIC, &[0, 1]);
+    eventually("it times out", || writer.state(wire) == "CompleteAbort");
+    let request = InitProducerIdRequest::default()
+        .with_transactional_id(Some(writer.name.clone()))
+        .with_transaction_timeout_ms(LONG_MS)
+        .with_producer_id(writer.id)
+        .with_producer_epoch(writer.epoch);
+    let renewed = wire.call(4, &request);
+    assert_eq!(
+        (renewed.error_code, renewed.producer_epoch),
+        (0, writer.epoch + 1)
+    );
+    writer.epoch = renewed.producer_epoch;
+    writer.begin(wire, "again");
+    writer.end(wire, true).unwrap();
+    assert_eq!(values(&broker), ["again"]);
+}
+
+#[test]
+fn a_transaction_over_more_partitions_than_are_told_at_once_reaches_them_all() {
+    let broker = Broker::start();
+    let (_, mut wire) = (broker.topic("wide", 300, &[]), broker.connect());
+    let writer = Writer::start(&mut wire, "wide");
+    let twice = Vec::from_iter((0..300).chain(0..300));
+    assert_eq!(writer.add(&mut wire, "wide", &twice), [Ok(()); 300]);
+    writer.end(&mut wire, true).unwrap();
+    let positions = Vec::from_iter((0..300).map(|index| (index, 0)));
+    let mut response = wire.call(12, &fetch_request("wide", &positions));
+    let partitions = response.responses.remove(0).partitions;
+    assert_eq!(
+        Vec::from_iter(partitions.iter().map(|it| it.last_stable_offset)),
+        [1; 300]
+    );
+
+    let request = DescribeTransactionsRequest::default();
+    let request = request.with_transactional_ids(vec![writer.name; 2]);
+    assert_eq!(wire.call(0, &request).transaction_states.len(), 2);
+}

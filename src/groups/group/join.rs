@@ -54,8 +54,8 @@ impl Group {
         let holder = instance.and_then(|name| self.holder_of(name).ok());
         let id = holder.as_ref().unwrap_or(&join.identity.member);
         let known = self.roster.members.get(id);
-        let before = known.map_or(0, |member| member.profile.size_bytes());
-        join.profile.size_bytes().saturating_sub(before)
+        let before = known.map_or(0, |member| member.size_bytes(&self.roster.protocol_type));
+        join.size_bytes().saturating_sub(before)
     }
 
     fn check_join(&self, join: &Join) -> Result<(), ErrorCode> {

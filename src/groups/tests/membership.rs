@@ -301,6 +301,41 @@ fn a_full_quota_refuses_newcomers_and_lets_members_rebalance() {
 }
 
 #[test]
+fn long_names_count_against_the_quota() {
+    let long = "x".repeat(30_000);
+    let typed = Join {
+        protocol_type: long.clone(),
+        ..newcomer("a")
+    };
+    for join in [typed, static_member("a", &long)] {
+        let refusal = World::with_quota(20_000).join(join).error();
+        assert_eq!(refusal, Some(GroupMaxSizeReached));
+    }
+}
+
+#[test]
+fn groups_that_time_out_together_are_attended_to_a_few_at_a_time() {
+    let mut world = World::new();
+    for id in 0..1000 {
+        let (waiter, _) = oneshot::channel();
+        world
+            .table
+            .join(&id.to_string(), newcomer("a"), waiter, world.now);
+    }
+    let gathering = |world: &World| {
+        let states = world.table.iter().map(|(_, group, _)| group.state());
+        states
+            .filter(|state| *state == "PreparingRebalance")
+            .count()
+    };
+    world.set_clock(Duration::from_secs(1));
+    world.table.expire_members(world.now);
+    assert!((1..1000).contains(&gathering(&world)));
+    world.pass(0);
+    assert_eq!(gathering(&world), 0);
+}
+
+#[test]
 fn whatever_members_do_each_request_is_answered_and_an_abandoned_group_empties() {
     for seed in 0..300 {
         let mut rng = fastrand::Rng::with_seed(seed);

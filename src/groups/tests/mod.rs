@@ -191,13 +191,11 @@ impl World {
         result
     }
 
-    /// Appends the commit, which stays unread until the next `store`.
-    fn commit(
-        &mut self,
+    fn commit_request(
+        &self,
         (member, generation): (&str, i32),
         (key, offset): (PartitionKey, i64),
-        transaction: Option<i64>,
-    ) -> Result<(), ErrorCode> {
+    ) -> CommitRequest {
         let commit = Commit {
             offset: Offset(offset),
             leader_epoch: -1,
@@ -206,13 +204,23 @@ impl World {
             expires_ms: None,
             topic_seen_in: self.topics.0,
         };
-        let request = CommitRequest {
+        CommitRequest {
             identity: dynamic(member),
             generation,
             offsets: vec![(key, commit)],
-        };
+        }
+    }
+
+    /// Appends the commit, which stays unread until the next `store`.
+    fn commit(
+        &mut self,
+        committer: (&str, i32),
+        position: (PartitionKey, i64),
+        transaction: Option<i64>,
+    ) -> Result<(), ErrorCode> {
+        let request = self.commit_request(committer, position);
         let table = &mut self.table;
-        let writes = table.commit(GROUP, request, transaction.is_some(), self.now)?;
+        let (writes, _) = table.commit(GROUP, request, transaction.is_some(), self.now)?;
         let records = writes.into_iter().map(|w| Logged::Record(w, transaction));
         self.log.extend(records);
         Ok(())

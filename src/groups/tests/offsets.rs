@@ -12,7 +12,8 @@ impl World {
     fn sweep(&mut self) {
         self.store();
         let commits = self.table.commits();
-        self.table.expire_offsets(commits, &self.topics, self.now);
+        self.table
+            .expire_offsets(GROUP, commits, &self.topics, self.now);
         self.store();
     }
 
@@ -163,7 +164,7 @@ fn expiry_spares_a_commit_that_is_on_its_way() {
     let replayed = world.table.commits();
     world.commit(ANONYMOUS, (ORDERS, 4), None).unwrap();
     let table = &mut world.table;
-    table.expire_offsets(replayed, &world.topics, world.now);
+    table.expire_offsets(GROUP, replayed, &world.topics, world.now);
     assert_eq!(world.committed(ORDERS), Some(4));
 }
 
@@ -190,13 +191,55 @@ fn a_full_quota_refuses_new_offsets_and_lets_known_ones_move() {
 }
 
 #[test]
+fn a_full_quota_lets_one_transaction_move_an_offset_but_not_many() {
+    let mut world = World::with_quota(2_300);
+    world.commit(ANONYMOUS, (ORDERS, 3), None).unwrap();
+    world.store();
+    assert_eq!(world.commit(ANONYMOUS, (ORDERS, 4), Some(7)), Ok(()));
+    world.store();
+    let refusal = world.commit(ANONYMOUS, (ORDERS, 5), Some(8));
+    assert_eq!(refusal, Err(InvalidCommitOffsetSize));
+}
+
+#[test]
+fn a_commit_on_its_way_to_the_log_holds_its_room() {
+    let mut world = World::with_quota(2_300);
+    let request = world.commit_request(ANONYMOUS, (ORDERS, 3));
+    let _on_its_way = world
+        .table
+        .commit(GROUP, request, false, world.now)
+        .unwrap();
+    let refusal = world.commit(ANONYMOUS, (USERS, 1), None);
+    assert_eq!(refusal, Err(InvalidCommitOffsetSize));
+}
+
+#[test]
+fn a_load_drops_a_deleted_group_as_soon_as_it_has_read_of_that() {
+    for has_members in [false, true] {
+        let mut world = World::new();
+        if has_members {
+            world = World::stable(&["a"]);
+            world.leave(dynamic("a")).unwrap();
+        }
+        world.commit(ANONYMOUS, (ORDERS, 3), None).unwrap();
+        world.store();
+        world.table.delete(GROUP).unwrap();
+        world.store();
+        world.replayed = 0;
+        world.replay(Some(world.now.uptime));
+        assert_eq!(world.quota.used_bytes(), 0);
+    }
+}
+
+#[test]
 fn cut_off_or_boastful_subscriptions_are_unreadable() {
     let whole = protocols(&["range"], "orders").remove(0).metadata;
-    assert_eq!(subscribed_topics(&whole), Some(vec!["orders"]));
+    assert_eq!(subscribed_topics(&whole, 1), Some(vec!["orders"]));
+    assert_eq!(subscribed_topics(&whole, 0), None);
     for length in 0..whole.len() {
-        assert_eq!(subscribed_topics(&whole[..length]), None);
+        assert_eq!(subscribed_topics(&whole[..length], 1), None);
     }
-    assert_eq!(subscribed_topics(b"\0\0\x7f\xff\xff\xff"), None);
+    assert_eq!(subscribed_topics(b"\0\0\x7f\xff\xff\xff", usize::MAX), None);
 }
 
 #[test]

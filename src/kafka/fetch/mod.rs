@@ -4,6 +4,7 @@ mod encode;
 mod read;
 mod round;
 mod session;
+mod share;
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -16,6 +17,8 @@ use self::encode::{Part, encode};
 pub use self::read::check_leader_epoch;
 use self::round::{Plan, Round};
 use self::session::{Entry, Session};
+use self::share::Appetite;
+pub use self::share::Lanes;
 use super::Context;
 use super::reply::Reply;
 use super::transport::Close;
@@ -29,6 +32,9 @@ const UNBUDGETED_DELAY: Duration = Duration::from_millis(100);
 const FIRST_REST: Duration = Duration::from_millis(1);
 const LONGEST_REST: Duration = Duration::from_millis(50);
 
+/// Each partition is looked up by its topic's name. No request for topics that can exist comes to this.
+const MAX_NAME_BYTES: usize = 16 << 20;
+
 type Outcome = Result<Fetched, ApiError>;
 
 /// What a connection remembers between fetches.
@@ -36,6 +42,14 @@ type Outcome = Result<Fetched, ApiError>;
 pub struct State {
     session: Cell<Option<Session>>,
     fetches: Cell<usize>,
+    appetite: Appetite,
+}
+
+impl State {
+    /// The connection has written the answers that it had.
+    pub fn note_written(&self, now: Duration) {
+        self.appetite.note_written(now);
+    }
 }
 
 /// What a request asks of its response as a whole.
@@ -49,7 +63,18 @@ struct Terms {
 
 pub async fn fetch(context: &Context, body: Bytes) -> Result<Reply, Close> {
     let (front, state) = (&context.front, &context.fetch);
-    let request: FetchRequest = context.decode(body, context.version).await?;
+    let request: FetchRequest = context.decode_bulk(body).await?;
+    let named = request
+        .topics
+        .iter()
+        .map(|it| it.topic.len() * it.partitions.len());
+    let forgotten = request.forgotten_topics_data.iter();
+    let forgotten = forgotten.map(|it| it.topic.len() * it.partitions.len());
+    if named.chain(forgotten).sum::<usize>() > MAX_NAME_BYTES {
+        return Err(Close::Refused(
+            "it fetches from topics whose names are far too long".into(),
+        ));
+    }
     let mut terms = Terms {
         min_bytes: request.min_bytes.max(0) as usize,
         max_bytes: (request.max_bytes.max(0) as usize).min(front.config.limits.max_fetch_bytes),
@@ -61,7 +86,7 @@ pub async fn fetch(context: &Context, body: Bytes) -> Result<Reply, Close> {
         Ok(session) => session,
         Err(error) => {
             let body = encode(context.version, context.refuse(&error), 0, Vec::new());
-            return body.into_reply(context, front.memory.fetched.charge(0));
+            return body.into_reply(context, front.memory.fetched.nothing());
         }
     };
     let mut delay = Duration::ZERO;
@@ -69,8 +94,9 @@ pub async fn fetch(context: &Context, body: Bytes) -> Result<Reply, Close> {
         true => context.release_request(),
         false => delay = std::mem::take(&mut terms.max_wait).min(UNBUDGETED_DELAY),
     }
-    let plan = Plan::new(context, session.entries(), terms);
+    let plan = Plan::new(context, session.entries(), terms).await;
     let (mut outcomes, memory) = poll(context, &plan, terms).await.into_outcomes(plan);
+    context.pace().await;
     trim(session.entries(), &mut outcomes, terms.max_bytes);
 
     let is_empty = memory.bytes() == 0;
@@ -89,13 +115,18 @@ pub async fn fetch(context: &Context, body: Bytes) -> Result<Reply, Close> {
             lists_aborted: terms.committed_only,
         });
     }
+    context.pace().await;
     state.session.set((id != 0).then_some(session));
-    let reply = encode(context.version, 0, id, parts).into_reply(context, memory);
+    let reply = encode(context.version, 0, id, parts).into_reply(context, memory)?;
+    if !is_empty {
+        let now = front.scheduler().uptime();
+        state.appetite.note_ready(reply.memory.bytes(), now);
+    }
     if is_empty && terms.min_bytes > 0 && !delay.is_zero() {
         context.release_request();
         front.scheduler().sleep(delay).await;
     }
-    reply
+    Ok(reply)
 }
 
 /// Reads until there is enough, or the wait is over. No records are held while it waits.

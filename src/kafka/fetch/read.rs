@@ -6,8 +6,13 @@ use std::sync::Arc;
 use futures_util::future::select_all;
 
 use super::Outcome;
+use crate::kafka::Front;
 use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionKey};
 use crate::partition::{FetchQuery, Fetched, Partition, Partitions, Watermarks};
+use crate::runtime::Pacer;
+
+/// An ordinary fetch has fewer, and is never interrupted.
+const ASKS_PER_SLICE: usize = 256;
 
 /// What is asked of one partition.
 pub struct Ask {
@@ -47,7 +52,11 @@ pub fn nothing(marks: Watermarks) -> Fetched {
 }
 
 /// Gives an outcome for each ask, in their order.
-pub async fn read(partitions: Rc<Partitions>, order: Order) -> Vec<Outcome> {
+pub async fn read(front: Rc<Front>, order: Order) -> Vec<Outcome> {
+    let (partitions, mut pacer) = (
+        front.shard.service::<Partitions>(),
+        Pacer::new(front.scheduler()),
+    );
     let (before, after) = order.asks.split_at(order.first % order.asks.len());
     let (mut outcomes, mut total) = (Vec::with_capacity(order.asks.len()), 0);
     for ask in after.iter().chain(before) {
@@ -60,6 +69,9 @@ pub async fn read(partitions: Rc<Partitions>, order: Order) -> Vec<Outcome> {
         let outcome = read_one(&partitions, ask, query).await;
         total += outcome.as_ref().map_or(0, |fetched| fetched.size_bytes);
         outcomes.push(outcome);
+        if outcomes.len() % ASKS_PER_SLICE == 0 {
+            pacer.pace().await;
+        }
     }
     outcomes.rotate_right(before.len());
     outcomes

@@ -5,45 +5,51 @@
 use std::future::pending;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::select_all;
 
 use super::read::{self, Ask, Order};
 use super::session::{Entry, TopicRef};
+use super::share::Grant;
 use super::{Outcome, Terms};
 use crate::cluster::{Metadata, Topic};
-use crate::kafka::Context;
+use crate::kafka::{Context, Front};
 use crate::model::{ApiError, ShardId};
 use crate::partition::Partitions;
-use crate::runtime::Reservation;
+use crate::runtime::{Reservation, within};
 use crate::security::{Operation, Resource};
 
 /// What a fetch that was woken reads at once. If there is more, the next fetch gets it.
 const WOKEN_BYTES: usize = 256 << 10;
+/// A slow consumer that has queued this long is answered without records, before it gives up.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Plan {
     /// For each entry, the group that asks for it.
     places: Vec<Result<usize, ApiError>>,
     groups: Vec<Group>,
     terms: Terms,
-    /// Whether the shards may read less than the partitions' limits add up to.
-    is_rationed: bool,
-    reserved_bytes: usize,
-    /// Where each shard starts. It moves only if our limit cuts the response short of the client's.
-    first: usize,
+    wanted_bytes: usize,
+    /// What the shards' first batches may come to, whatever the limits.
+    batch_bytes: usize,
+    /// Where to start, if our limit cuts the response short of the client's.
+    turn: usize,
 }
 
 struct Group {
     shard: ShardId,
     asks: Arc<[Ask]>,
-    /// This shard's part of the response.
-    max_bytes: usize,
+    /// What the limits of its partitions add up to.
+    wanted_bytes: usize,
 }
 
 /// What the shards have answered, by group.
 pub struct Round {
     outcomes: Vec<Vec<Outcome>>,
     memory: Reservation,
+    /// What the shards could read between them.
+    max_bytes: usize,
 }
 
 /// What one shard read when it was woken.
@@ -54,7 +60,7 @@ pub struct News {
 }
 
 impl Plan {
-    pub fn new(context: &Context, entries: &[Entry], terms: Terms) -> Self {
+    pub async fn new(context: &Context, entries: &[Entry], terms: Terms) -> Self {
         let metadata = context.cluster().metadata();
         let mut by_shard: Vec<(ShardId, Vec<Ask>)> = Vec::new();
         let mut largest_batch = 0;
@@ -75,73 +81,109 @@ impl Plan {
             });
             Ok(group)
         };
-        let places: Vec<_> = entries.iter().map(&mut place).collect();
+        let places = context.collect(entries.iter().map(&mut place)).await;
 
-        let wanted_of = |asks: &[Ask]| asks.iter().map(|ask| ask.max_bytes).sum::<usize>();
-        let wanted: usize = by_shard.iter().map(|(_, asks)| wanted_of(asks)).sum();
-        let ceiling = context.front.memory.fetched.capacity() / 3;
-        let max_bytes = wanted.min(terms.max_bytes).min(ceiling);
         let groups = by_shard.into_iter().map(|(shard, asks)| Group {
             shard,
-            max_bytes: scale(wanted_of(&asks), max_bytes, wanted),
+            wanted_bytes: asks.iter().map(|ask| ask.max_bytes).sum(),
             asks: asks.into(),
         });
         let groups: Vec<_> = groups.collect();
         let fetches = &context.fetch.fetches;
         fetches.set(fetches.get().wrapping_add(1));
         Self {
-            reserved_bytes: max_bytes.max(largest_batch * groups.len()).min(ceiling),
-            first: if max_bytes == ceiling {
-                fetches.get()
-            } else {
-                0
-            },
+            wanted_bytes: groups.iter().map(|group| group.wanted_bytes).sum(),
+            batch_bytes: largest_batch * groups.len(),
+            turn: fetches.get(),
             places,
             groups,
             terms,
-            is_rationed: max_bytes < wanted,
         }
     }
 
     /// Reads what there is now.
     pub async fn read(&self, context: &Context) -> Round {
-        let mut memory = context
-            .front
-            .memory
-            .fetched
-            .reserve(self.reserved_bytes)
+        let (lanes, appetite) = (&context.front.memory.fetched, &context.fetch.appetite);
+        let Grant {
+            memory,
+            max_bytes,
+            tolerated_bytes,
+        } = lanes
+            .grant(appetite, self.max_bytes(), self.batch_bytes)
             .await;
+        let mut round = self.read_into(context, memory, max_bytes).await;
+        let size = round.memory.bytes();
+        if size <= tolerated_bytes {
+            return round;
+        }
+        let lane = lanes.for_risk(appetite);
+        if let Some(memory) = lane.try_reserve(size) {
+            return Round { memory, ..round };
+        }
+        round.drop_records();
+        let patience = QUEUE_PATIENCE.max(self.terms.max_wait);
+        match within(context.front.scheduler(), patience, lane.reserve(size)).await {
+            Some(memory) => self.read_into(context, memory, max_bytes).await,
+            None => round,
+        }
+    }
+
+    async fn read_into(
+        &self,
+        context: &Context,
+        mut memory: Reservation,
+        max_bytes: usize,
+    ) -> Round {
         let calls = self.groups.iter().map(|group| {
-            let order = self.order(group, group.max_bytes);
-            let read = move |partitions| read::read(partitions, order);
+            let order = self.order(group, max_bytes);
+            let read = move |front| read::read(front, order);
             context.shard().call(group.shard, read)
         });
         let mut outcomes = Vec::with_capacity(self.groups.len());
         for call in calls.collect::<Vec<_>>() {
             outcomes.push(call.await);
         }
+        if max_bytes < self.max_bytes() {
+            self.shed(&mut outcomes, max_bytes);
+        }
         memory.resize(outcomes.iter().map(|group| size_of(group)).sum());
-        Round { outcomes, memory }
+        Round {
+            outcomes,
+            memory,
+            max_bytes,
+        }
+    }
+
+    /// Each shard may pass its part by a batch. Once they have filled the response, the rest wait
+    /// for their turn.
+    fn shed(&self, outcomes: &mut [Vec<Outcome>], max_bytes: usize) {
+        let (before, after) = outcomes.split_at_mut(self.turn % outcomes.len().max(1));
+        let mut total = 0;
+        for group in after.iter_mut().chain(before) {
+            if total > max_bytes {
+                drop_records(group);
+            }
+            total += size_of(group);
+        }
     }
 
     /// Waits until a partition has changed since `round`. While memory is plentiful, some is held
     /// during the wait, so that the shard that wakes can send its records at once.
     pub async fn await_change(&self, context: &Context, round: &Round) -> Option<News> {
-        let budget = &context.front.memory.fetched;
-        let is_plentiful = budget.used() + WOKEN_BYTES <= budget.capacity() / 2;
-        let memory = is_plentiful.then(|| budget.try_reserve(WOKEN_BYTES));
-        let memory = memory.flatten().filter(|_| self.terms.min_bytes <= 1);
+        let memory = context.front.memory.fetched.spare(WOKEN_BYTES);
+        let memory = memory.filter(|_| self.terms.min_bytes <= 1);
         let reads = memory.is_some();
         let calls = self.groups.iter().zip(&round.outcomes);
         let calls = calls.map(|(group, outcomes)| {
-            let order = self.order(group, group.max_bytes.min(WOKEN_BYTES));
+            let mut order = self.order(group, self.max_bytes());
+            order.max_bytes = order.max_bytes.min(WOKEN_BYTES);
             let seen = outcomes.iter().flatten().map(|fetched| fetched.marks);
             let seen = seen.map(|marks| marks.limit(order.committed_only));
             let seen = seen.collect();
-            let wait = async move |partitions: Rc<Partitions>| {
-                read::await_change(&partitions, &order, seen).await;
+            let wait = async move |front: Rc<Front>| {
+                read::await_change(&front.shard.service::<Partitions>(), &order, seen).await;
                 match reads {
-                    true => read::read(partitions, order).await,
+                    true => read::read(front, order).await,
                     false => Vec::new(),
                 }
             };
@@ -158,11 +200,27 @@ impl Plan {
         })
     }
 
+    /// What the client's limits allow.
+    fn max_bytes(&self) -> usize {
+        self.wanted_bytes.min(self.terms.max_bytes)
+    }
+
+    /// One shard's part of a response of `max_bytes`.
+    fn part(&self, group: &Group, max_bytes: usize) -> usize {
+        scale(group.wanted_bytes, max_bytes, self.wanted_bytes)
+    }
+
     fn order(&self, group: &Group, max_bytes: usize) -> Order {
+        let is_cut = max_bytes < self.max_bytes();
         Order {
             asks: group.asks.clone(),
-            max_bytes,
-            first: self.first,
+            max_bytes: self.part(group, max_bytes),
+            // It moves on once each shard has been first, or some partitions would never be.
+            first: if is_cut {
+                self.turn / self.groups.len()
+            } else {
+                0
+            },
             committed_only: self.terms.committed_only,
         }
     }
@@ -175,9 +233,10 @@ impl Round {
             || self.outcomes.iter().flatten().any(Result::is_err);
         // A shard that was given less than its asks add up to may be unable to reach `min_bytes`.
         let is_filled = |(group, outcomes): (&Group, &Vec<Outcome>)| {
-            group.max_bytes < plan.terms.min_bytes.saturating_mul(2)
-                && plan.is_rationed
-                && size_of(outcomes) > group.max_bytes / 2
+            let part = plan.part(group, self.max_bytes);
+            part < plan.terms.min_bytes.saturating_mul(2)
+                && self.max_bytes < plan.wanted_bytes
+                && size_of(outcomes) > part / 2
         };
         has_error
             || self.memory.bytes() >= plan.terms.min_bytes
@@ -187,9 +246,9 @@ impl Round {
     /// Says whether there were any.
     pub fn drop_records(&mut self) -> bool {
         let had_records = self.memory.bytes() > 0;
-        for fetched in self.outcomes.iter_mut().flatten().flatten() {
-            *fetched = read::nothing(fetched.marks);
-        }
+        self.outcomes
+            .iter_mut()
+            .for_each(|group| drop_records(group));
         self.memory.resize(0);
         had_records
     }
@@ -224,6 +283,12 @@ fn find_topic<'a>(
             context.authorize(Operation::Read, Resource::Topic(&topic.name))?;
             Ok(topic)
         }
+    }
+}
+
+fn drop_records(outcomes: &mut [Outcome]) {
+    for fetched in outcomes.iter_mut().flatten() {
+        *fetched = read::nothing(fetched.marks);
     }
 }
 

@@ -215,8 +215,9 @@ fn cases(api: ApiKey, v: i16, topic_id: Uuid) -> Vec<Case> {
     }
 }
 
-/// The config APIs' codes and names for a topic and a broker, and whose ACLs guard them.
-const CONFIGURED: [(i8, &str, Resource); 2] = [(2, TOPIC.1, TOPIC), (4, "1", CLUSTER)];
+/// The config APIs' codes and names for a topic, a broker and a group, and whose ACLs guard them.
+const CONFIGURED: [(i8, &str, Resource); 3] =
+    [(2, TOPIC.1, TOPIC), (4, "1", CLUSTER), (32, GROUP.1, GROUP)];
 
 fn describe_configs(kind: i8, name: &str) -> DescribeConfigsRequest {
     let resource = describe_configs_request::DescribeConfigsResource::default()
@@ -310,6 +311,54 @@ fn every_api_needs_each_of_its_acls_and_no_other() {
         }
     }
     assert_eq!(faults, [""; 0]);
+}
+
+#[test]
+fn an_acl_on_the_cluster_allows_deleting_any_topic() {
+    let mut secured = Secured::start(&[]);
+    let id = secured.admin.create_topic(OLD_TOPIC.1, 1, &[]).topic_id;
+    let by_id = make!(delete_topics_request::DeleteTopicState, name: None, topic_id: id);
+    let by_id = make!(DeleteTopicsRequest, topics: vec![by_id]);
+    let eve = &mut secured.eve();
+    for (acls, shown) in [
+        (&[][..], None),
+        (&[(Describe, OLD_TOPIC)], Some(name(OLD_TOPIC.1))),
+    ] {
+        secured.set_acls(acls, &[]);
+        let refusal = eve.call(6, &by_id).responses.remove(0);
+        assert_eq!((refusal.error_code, refusal.name), (29, shown));
+    }
+    secured.set_acls(&[(Delete, CLUSTER)], &[]);
+    assert_eq!(eve.call(6, &by_id).responses[0].error_code, 0);
+    let by_name = make!(DeleteTopicsRequest, topic_names: vec![name(TOPIC.1), name("absent")]);
+    let responses = eve.call(5, &by_name).responses;
+    assert_eq!([0, 1].map(|at| responses[at].error_code), [0, 3]);
+}
+
+#[test]
+fn cluster_action_allows_asking_for_the_end_of_an_epoch() {
+    let mut secured = Secured::start(&[]);
+    let grant = acl((All, CLUSTER))
+        .with_operation(9)
+        .with_permission_type(3);
+    secured
+        .admin
+        .call(3, &make!(CreateAclsRequest, creations: vec![grant]));
+    let case = cases(ApiKey::OffsetForLeaderEpoch, 4, Uuid::nil()).remove(0);
+    assert!(!case.is_refused(&mut secured.eve()));
+}
+
+#[test]
+fn a_users_name_is_limited_in_characters() {
+    let mut secured = Secured::start(&[]);
+    let upsertions = [255, 256].map(|length| {
+        make!(alter_user_scram_credentials_request::ScramCredentialUpsertion,
+            name: text(&"é".repeat(length)), mechanism: 1, iterations: 4096,
+            salt: "salt".into(), salted_password: vec![0; 32].into())
+    });
+    let request = make!(AlterUserScramCredentialsRequest, upsertions: upsertions.into());
+    let results = secured.admin.call(0, &request).results;
+    assert_eq!([0, 1].map(|at| results[at].error_code), [0, 93]);
 }
 
 #[test]

@@ -1,0 +1,137 @@
+//! Requests that name a great many things: room for them, and loops over them that yield.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use kafka_protocol::messages::TopicName;
+use kafka_protocol::protocol::Decodable;
+
+use super::Context;
+use super::decode::{self, Probe};
+use super::memory::{OversizeTurn, Room};
+use super::transport::Close;
+use crate::cluster::Route;
+use crate::model::ApiError;
+use crate::partition::Partition;
+use crate::runtime::within;
+
+/// How many partitions, or changes of the metadata, a shard is handed at once.
+pub const WAVE: usize = 512;
+/// What a field may come to, decoded and with its part of the response.
+const BYTES_PER_FIELD: usize = 128;
+/// The holder of the oversize turn may be waiting for a place that this request has.
+const TURN_PATIENCE: Duration = Duration::from_secs(60);
+
+impl Context {
+    /// Decodes the body. One that would come to more than a shard can spare takes the oversize turn.
+    pub(super) async fn decode_bulk<T: Decodable>(&self, body: Bytes) -> Result<T, Close> {
+        let spare_bytes = self.front.memory.inflated_bytes();
+        if body.len() * BYTES_PER_FIELD > spare_bytes {
+            let fields = Probe::<T>::run(body.clone(), self.version).map(|probe| probe.fields);
+            let fields = fields.map_err(|error| decode::malformed(self.api, self.version, error));
+            let bytes = fields? * BYTES_PER_FIELD;
+            self.check_oversize("decoded request", bytes)?;
+            if bytes > spare_bytes && !self.holds_oversize_turn() {
+                self.hold(Room::Oversize(self.take_oversize_turn().await?));
+            }
+            self.pace().await;
+        }
+        let request = self.decode(body, self.version).await?;
+        self.pace().await;
+        Ok(request)
+    }
+
+    /// Refuses what would not fit even the buffer that the process sets aside.
+    pub(super) fn check_oversize(&self, what: &str, bytes: usize) -> Result<(), Close> {
+        let (api, limits) = (self.api, &self.front.config.limits);
+        let limit = limits.max_request_bytes.max(limits.max_inflated_bytes);
+        let limit = limit.max(self.front.memory.inflated_bytes());
+        match bytes <= limit {
+            true => Ok(()),
+            false => Err(Close::Refused(format!(
+                "the {what} of {api:?} would take over {limit} bytes; ask for less at once, \
+                 or raise --memory and --max-request-size"
+            ))),
+        }
+    }
+
+    pub(super) async fn take_oversize_turn(&self) -> Result<OversizeTurn, Close> {
+        let turn = OversizeTurn::take(&self.front);
+        let turn = within(self.front.scheduler(), TURN_PATIENCE, turn).await;
+        turn.ok_or_else(|| Close::Refused(format!("there was no room for its {:?}", self.api)))
+    }
+
+    /// Runs the iterator to its end, and lets the shard do other work between its items.
+    pub(super) async fn collect<T>(&self, items: impl IntoIterator<Item = T>) -> Vec<T> {
+        let items = items.into_iter();
+        let mut all = Vec::with_capacity(items.size_hint().0);
+        for item in items {
+            all.push(item);
+            self.pace().await;
+        }
+        // The caller may be going through a great many lists that are empty.
+        self.pace().await;
+        all
+    }
+
+    /// Runs `work` on each job's partition, a wave at a time. Gives the answers in order.
+    pub(super) async fn scatter<I: Send + 'static, R: Send + 'static, F>(
+        &self,
+        mut jobs: impl Iterator<Item = Result<(Route, I), ApiError>>,
+        work: fn(Rc<Partition>, I) -> F,
+    ) -> Vec<Result<R, ApiError>>
+    where
+        F: Future<Output = Result<R, ApiError>> + 'static,
+    {
+        let mut answers = Vec::new();
+        loop {
+            let wave = self.collect(jobs.by_ref().take(WAVE)).await;
+            if wave.is_empty() {
+                return answers;
+            }
+            answers.extend(self.cluster().scatter(wave, work).gather().await);
+        }
+    }
+}
+
+pub async fn count_mentions<K: Hash + Eq>(
+    context: &Context,
+    keys: impl Iterator<Item = K>,
+) -> HashMap<K, usize> {
+    let mut mentions = HashMap::with_capacity(keys.size_hint().0);
+    for key in keys {
+        *mentions.entry(key).or_default() += 1;
+        context.pace().await;
+    }
+    mentions
+}
+
+/// Gives each topic and each of its partitions once, where it was first named and with the value
+/// that it was given last.
+pub async fn merge_mentions<T>(
+    context: &Context,
+    asked: impl Iterator<Item = (TopicName, impl Iterator<Item = (i32, T)>)>,
+) -> Vec<(TopicName, Vec<(i32, T)>)> {
+    let (mut topic_places, mut places) = (HashMap::new(), HashMap::new());
+    let mut topics: Vec<(TopicName, Vec<_>)> = Vec::new();
+    for (name, rows) in asked {
+        let topic = *topic_places.entry(name.clone()).or_insert(topics.len());
+        if topic == topics.len() {
+            topics.push((name, Vec::new()));
+        }
+        let kept = &mut topics[topic].1;
+        for row in rows {
+            let place = *places.entry((topic, row.0)).or_insert(kept.len());
+            match kept.get_mut(place) {
+                Some(earlier) => *earlier = row,
+                None => kept.push(row),
+            }
+            context.pace().await;
+        }
+        context.pace().await;
+    }
+    topics
+}
