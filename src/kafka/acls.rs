@@ -1,5 +1,6 @@
 //! CreateAcls, DescribeAcls and DeleteAcls.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -21,8 +22,9 @@ use crate::model::{ApiError, ErrorCode};
 use crate::security::{Acl, AclFields, AclFilter, Entry, Operation, Resource};
 
 const MAX_ACLS: usize = 100_000;
-/// They are stored together, so that no denial lags behind an allowance. It is Kafka's limit too.
-const MAX_CREATIONS: usize = 10_000;
+/// How many ACLs are stored as one change. Of more, denials come first and go last, so that no
+/// step on the way allows what neither end does.
+const ACLS_AT_ONCE: usize = 2048;
 /// Each filter is a pass over all ACLs.
 const MAX_FILTERS: usize = 1000;
 
@@ -68,6 +70,36 @@ fn audit(context: &Context, action: &'static str, Acl { pattern, entry }: &Acl) 
     context.audit_change(action, resource, detail);
 }
 
+async fn create(context: &Context, acls: impl Iterator<Item = &Acl>) -> Result<(), ApiError> {
+    allow(context, Operation::Alter)?;
+    let (known, mut new) = (context.cluster().metadata().acls.clone(), BTreeSet::new());
+    for acl in acls {
+        new.extend((!known.contains(acl)).then_some((acl.entry.permission, acl)));
+        context.pace().await;
+    }
+    drop(known);
+    let new = Vec::from_iter(new.into_iter().map(|(_, acl)| acl));
+    for (done, wave) in (0..).step_by(ACLS_AT_ONCE).zip(new.chunks(ACLS_AT_ONCE)) {
+        let plan = |metadata: &Metadata| {
+            if metadata.acls.count() + new.len() - done > MAX_ACLS {
+                return Err(too_many("The ACLs may number", MAX_ACLS));
+            }
+            let changes = wave.iter().map(|acl| Change::Acl(Acl::clone(acl)));
+            Ok((changes.collect(), ()))
+        };
+        context.cluster().update(plan).await?;
+        audit_all(context, "create_acl", wave).await;
+    }
+    Ok(())
+}
+
+async fn audit_all(context: &Context, action: &'static str, acls: &[&Acl]) {
+    for acl in acls {
+        audit(context, action, acl);
+        context.pace().await;
+    }
+}
+
 pub async fn create_acls(context: &Context, request: CreateAclsRequest) -> CreateAclsResponse {
     let parsed = request.creations.iter().map(|it| {
         Acl::parse(AclFields {
@@ -81,27 +113,7 @@ pub async fn create_acls(context: &Context, request: CreateAclsRequest) -> Creat
         })
     });
     let parsed = context.collect(parsed).await;
-    let plan = |metadata: &Metadata| {
-        allow(context, Operation::Alter)?;
-        if parsed.len() > MAX_CREATIONS {
-            return Err(too_many("A request's ACLs may number", MAX_CREATIONS));
-        }
-        let new = parsed
-            .iter()
-            .flatten()
-            .filter(|it| !metadata.acls.contains(it));
-        let new: BTreeSet<_> = new.collect();
-        if metadata.acls.count() + new.len() > MAX_ACLS {
-            return Err(too_many("The ACLs may number", MAX_ACLS));
-        }
-        let changes = new.iter().map(|acl| Change::Acl(Acl::clone(acl)));
-        Ok((changes.collect(), new))
-    };
-    let created = context.cluster().update(plan).await;
-    for acl in created.iter().flatten() {
-        audit(context, "create_acl", acl);
-        context.pace().await;
-    }
+    let created = create(context, parsed.iter().flatten()).await;
     let results = parsed.iter().map(|own| {
         let outcome = created.as_ref().and(own.as_ref()).map_err(Clone::clone);
         let (code, message) = context.status(&outcome);
@@ -154,7 +166,7 @@ async fn delete(
     context: &Context,
     request: &DeleteAclsRequest,
 ) -> Result<Vec<Result<Vec<Acl>, ApiError>>, ApiError> {
-    loop {
+    'search: loop {
         allow(context, Operation::Alter)?;
         if request.filters.len() > MAX_FILTERS {
             return Err(too_many("A request's filters may number", MAX_FILTERS));
@@ -172,22 +184,23 @@ async fn delete(
         }
         let mut gone = BTreeSet::new();
         for acl in matches.iter().flatten().flatten() {
-            gone.insert(acl);
+            gone.insert((Reverse(acl.entry.permission), acl));
             context.pace().await;
         }
-        // The search yields, so the ACLs may have changed under it.
-        let plan = |metadata: &Metadata| {
-            let holds = Arc::ptr_eq(&metadata.acls, &acls);
-            let gone = gone.iter().filter(|_| holds).map(|acl| Acl::clone(acl));
-            Ok((gone.map(Change::DeleteAcl).collect(), holds))
-        };
-        if context.cluster().update(plan).await? {
-            for acl in gone {
-                audit(context, "delete_acl", acl);
-                context.pace().await;
+        let gone = Vec::from_iter(gone.into_iter().map(|(_, acl)| acl));
+        for (n, wave) in gone.chunks(ACLS_AT_ONCE).enumerate() {
+            let plan = |metadata: &Metadata| {
+                // The search yields, so the ACLs may have changed under it.
+                let holds = n > 0 || Arc::ptr_eq(&metadata.acls, &acls);
+                let wave = wave.iter().filter(|_| holds).map(|acl| Acl::clone(acl));
+                Ok((wave.map(Change::DeleteAcl).collect(), holds))
+            };
+            if !context.cluster().update(plan).await? {
+                continue 'search;
             }
-            return Ok(matches);
+            audit_all(context, "delete_acl", wave).await;
         }
+        return Ok(matches);
     }
 }
 

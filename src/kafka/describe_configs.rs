@@ -1,7 +1,5 @@
 //! DescribeConfigs, for topics and for this broker.
 
-use std::collections::HashSet;
-
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult as Entry, DescribeConfigsResult, DescribeConfigsSynonym,
@@ -9,6 +7,7 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use kafka_protocol::protocol::StrBytes;
 
+use super::bulk::count_mentions;
 use super::draft::Draft;
 use super::topics::invalid;
 use super::transport::Close;
@@ -85,9 +84,13 @@ async fn describe(
 ) -> Result<Vec<Entry>, ApiError> {
     let (kind, name) = (resource.resource_type, resource.resource_name.as_str());
     admit(context, Operation::DescribeConfigs, kind, name)?;
-    let keys = resource.configuration_keys.iter().flatten();
-    let keys: HashSet<&str> = keys.map(StrBytes::as_str).collect();
-    let is_asked = |entry: &Entry| keys.is_empty() || keys.contains(entry.name.as_str());
+    let keys = resource
+        .configuration_keys
+        .as_deref()
+        .unwrap_or_default()
+        .iter();
+    let keys = count_mentions(context, keys.map(StrBytes::as_str)).await;
+    let is_asked = |entry: &Entry| keys.is_empty() || keys.contains_key(entry.name.as_str());
     let config = &context.front.config;
     if kind != TOPIC {
         // Of the other resources, only a broker by its id has any.
@@ -99,7 +102,7 @@ async fn describe(
     let defaults = TopicRecord::defaults(name, &config.topic_defaults);
     let entries = SETTINGS.iter().map(|s| entry(s, &topic.config, defaults));
     let mut entries: Vec<_> = entries.filter(is_asked).collect();
-    if keys.contains(log_dirs::PARTITIONS_CONFIG) {
+    if keys.contains_key(log_dirs::PARTITIONS_CONFIG) {
         entries.extend(log_dirs::partition_entries(context, &topic).await?);
     }
     Ok(entries)

@@ -274,7 +274,7 @@ fn consumers_that_read_slowly_leave_room_for_one_that_reads_fast() {
                 .stream
                 .read(&mut [0; 8 << 10])
                 .unwrap_or(0)
-                .max(1 << 10);
+                .max(4 << 10);
             thread::sleep(Duration::from_millis(30));
         }
         finished.fetch_or(read >= 4 * MIB, Ordering::Relaxed);

@@ -81,8 +81,8 @@ pub async fn fetch(context: &Context, body: Bytes) -> Result<Reply, Close> {
         max_wait: Duration::from_millis(request.max_wait_ms.max(0) as u64),
         committed_only: request.isolation_level == 1,
     };
-    let (previous, budget) = (state.session.take(), &front.memory.sessions);
-    let mut session = match Session::resume(previous, request, context.version, budget) {
+    let previous = state.session.take();
+    let mut session = match Session::resume(previous, request, context).await {
         Ok(session) => session,
         Err(error) => {
             let body = encode(context.version, context.refuse(&error), 0, Vec::new());

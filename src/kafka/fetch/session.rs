@@ -10,6 +10,7 @@ use kafka_protocol::messages::{FetchRequest, TopicName};
 use uuid::Uuid;
 
 use super::Outcome;
+use crate::kafka::Context;
 use crate::model::{ApiError, ErrorCode, Offset, TopicId};
 use crate::runtime::{Budget, Reservation};
 
@@ -47,13 +48,12 @@ pub struct Session {
 
 impl Session {
     /// The session that `request` continues or starts, with the request's changes.
-    pub fn resume(
+    pub async fn resume(
         previous: Option<Self>,
         request: FetchRequest,
-        version: i16,
-        budget: &Rc<Budget>,
+        context: &Context,
     ) -> Result<Self, ApiError> {
-        let (epoch, uses_ids) = (request.session_epoch, version >= 13);
+        let (epoch, uses_ids) = (request.session_epoch, context.version >= 13);
         let is_full = matches!(epoch, STARTS_SESSION | WANTS_NO_SESSION);
         let not_found = || ApiError::new(ErrorCode::FetchSessionIdNotFound, "No such session");
         let mut session = match previous.filter(|previous| previous.id == request.session_id) {
@@ -63,8 +63,8 @@ impl Session {
         };
         session.uses_ids = uses_ids;
         session.next_epoch = epoch.checked_add(1).unwrap_or(1);
-        session.apply(&request);
-        session.reserve(budget);
+        session.apply(&request, context).await;
+        session.reserve(&context.front.memory.sessions);
         if !is_full && !session.is_budgeted() {
             return Err(not_found());
         }
@@ -122,7 +122,7 @@ impl Session {
         Ok(self)
     }
 
-    fn apply(&mut self, request: &FetchRequest) {
+    async fn apply(&mut self, request: &FetchRequest, context: &Context) {
         let uses_ids = self.uses_ids;
         let topic_ref = |name: &TopicName, id: Uuid| match uses_ids {
             true => TopicRef::Id(TopicId(id)),
@@ -154,12 +154,16 @@ impl Session {
                     }
                     None => self.entries.push(entry),
                 }
+                context.pace().await;
             }
         }
         let mut forgotten = HashSet::new();
         for topic in &request.forgotten_topics_data {
             let topic_ref = topic_ref(&topic.topic, topic.topic_id);
-            forgotten.extend(topic.partitions.iter().map(|i| (topic_ref.clone(), *i)));
+            for index in &topic.partitions {
+                forgotten.insert((topic_ref.clone(), *index));
+                context.pace().await;
+            }
         }
         if !forgotten.is_empty() {
             self.entries

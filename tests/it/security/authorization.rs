@@ -349,6 +349,24 @@ fn cluster_action_allows_asking_for_the_end_of_an_epoch() {
 }
 
 #[test]
+fn of_very_many_acls_the_denials_come_first_and_go_last() {
+    let mut secured = Secured::start(&[]);
+    let allowed = Vec::from_iter((0..2100).map(|n| (Read, (TOPIC.0, &*n.to_string().leak()))));
+    secured.set_acls(&allowed, &[(Read, TOPIC)]);
+    secured.set_acls(&[], &[]);
+    let lines = || {
+        let log = secured.broker.log();
+        let lines = log.lines().filter(|line| line.contains("_acl\""));
+        Vec::from_iter(lines.map(|line| line.contains("Deny")))
+    };
+    eventually("each change is in the audit trail", || {
+        lines().len() == 4202
+    });
+    let denials = (0..).zip(lines()).filter(|(_, is_denial)| *is_denial);
+    assert_eq!(Vec::from_iter(denials.map(|(at, _)| at)), [0, 4201]);
+}
+
+#[test]
 fn a_users_name_is_limited_in_characters() {
     let mut secured = Secured::start(&[]);
     let upsertions = [255, 256].map(|length| {
