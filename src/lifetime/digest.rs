@@ -6,10 +6,28 @@ use serde::{Deserialize, Serialize};
 use siphasher::sip128::{Hasher128, SipHasher13};
 
 /// 128 bits of a keyed hash. Without the seed nobody can aim two keys at one digest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest {
     pub high: u64,
     pub low: u64,
+}
+
+impl Digest {
+    /// Lists the aborted records of this key.
+    pub(super) fn of_aborted_by_key(self) -> Self {
+        Self {
+            high: !self.high,
+            low: self.low.rotate_left(21),
+        }
+    }
+
+    /// Lists the aborted records of this group.
+    pub(super) fn of_aborted_by_group(self) -> Self {
+        Self {
+            high: self.high.rotate_left(32),
+            low: !self.low,
+        }
+    }
 }
 
 /// Random for each partition, and kept with its key index.

@@ -1,13 +1,12 @@
-//! What markers, rules and commands do to a partition's records.
+//! Which of a partition's records live, and what commands do to them.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::markers::Action;
-use super::{Cause, Digest, DigestSeed, EndedCounts, KeyTable, Liveness, Marker, OffsetSet, Slot};
-use crate::model::{Keep, KeepRules, LogConfig, Offset};
+use super::{Cause, Digest, DigestSeed, EndedCounts, KeyTable, Liveness, OffsetSet};
+use crate::model::{FormatLevel, Keep, KeepRules, LogConfig, Offset};
 use crate::record::Record;
 
 /// Past this many, neighbouring cleanings merge, which only keeps some tombstones longer.
@@ -54,10 +53,10 @@ pub struct Cleaning {
 pub struct Keyed {
     pub offset: Offset,
     /// Set if the partition indexes keys.
-    key: Option<Digest>,
+    pub(super) key: Option<Digest>,
     /// Set if a rule limits the record's group.
-    group: Option<(Digest, Keep)>,
-    tombstone: bool,
+    pub(super) group: Option<(Digest, Keep)>,
+    pub(super) tombstone: bool,
 }
 
 impl Keyed {
@@ -70,33 +69,54 @@ impl Keyed {
             tombstone: false,
         }
     }
+}
 
-    /// The digests that must be loaded before the record, with these markers, is settled.
-    #[inline]
-    pub fn needs(&self, markers: &[Marker]) -> impl Iterator<Item = Digest> + use<> {
-        let whole_key = self.tombstone || markers.iter().any(Marker::is_about_key);
-        let key = self.key.filter(|_| whole_key);
-        self.group.map(|(digest, _)| digest).into_iter().chain(key)
+/// What the key index lists besides the groups of a rule. Each is set for good by an entry of the log.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(try_from = "u8", into = "u8")]
+struct Listing {
+    /// Whether a key marker has ever arrived.
+    key_markers: bool,
+    /// Whether aborted records end with their key's earlier ones, as they do from format level 2 on.
+    aborted: bool,
+}
+
+impl From<Listing> for u8 {
+    fn from(listing: Listing) -> Self {
+        Self::from(listing.key_markers) | Self::from(listing.aborted) << 1
+    }
+}
+
+impl TryFrom<u8> for Listing {
+    type Error = &'static str;
+
+    fn try_from(bits: u8) -> Result<Self, Self::Error> {
+        let (key_markers, aborted) = (bits & 1 != 0, bits & 2 != 0);
+        (bits < 4)
+            .then_some(Self {
+                key_markers,
+                aborted,
+            })
+            .ok_or("unknown bits")
     }
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Lifetimes {
-    liveness: Liveness,
+    pub(super) liveness: Liveness,
     /// A consumer below this has missed records that nothing replaced, and must be told.
     floor: Offset,
     /// Live commit and abort records, which markers and rules pass over.
-    control: OffsetSet,
-    rules: Option<Rules>,
-    /// Whether a key marker has ever arrived.
-    key_markers: bool,
+    pub(super) control: OffsetSet,
+    pub(super) rules: Option<Rules>,
+    listing: Listing,
     seed: DigestSeed,
     /// Records that a count has pushed out, and that wait for the lag to pass.
-    doomed: OffsetSet,
+    pub(super) doomed: OffsetSet,
     /// Records below this are older than the lag.
-    mature_below: Offset,
+    pub(super) mature_below: Offset,
     /// Tombstones that have done their work, and wait for `delete.retention.ms`.
-    tombstones: OffsetSet,
+    pub(super) tombstones: OffsetSet,
     /// When Kafka's compaction reached which offset, oldest first.
     cleanings: VecDeque<(i64, Offset)>,
     #[serde(skip)]
@@ -141,11 +161,11 @@ impl Lifetimes {
     }
 
     pub fn is_indexed(&self) -> bool {
-        self.rules.is_some() || self.key_markers
+        self.rules.is_some() || self.listing.key_markers
     }
 
     pub fn indexes_keys(&self) -> bool {
-        self.key_markers || self.rules.as_ref().is_some_and(|rules| rules.keep.by.key)
+        self.listing.key_markers || self.rules.as_ref().is_some_and(|rules| rules.keep.by.key)
     }
 
     /// Live records in `range` that a consumer would be given.
@@ -189,10 +209,30 @@ impl Lifetimes {
         }
     }
 
-    /// Takes in what the disk holds for a digest.
-    #[inline]
-    pub fn load(&mut self, digest: Digest, stored: &[Slot]) {
-        self.keys.load(digest, stored, &self.liveness);
+    /// About the memory that its sets of offsets take.
+    pub fn size_bytes(&self) -> usize {
+        let sets = [&self.control, &self.doomed, &self.tombstones];
+        self.liveness.size_bytes() + sets.map(OffsetSet::size_bytes).iter().sum::<usize>()
+    }
+
+    /// The key table, and what says which of its records count.
+    pub fn table(&mut self) -> (&mut KeyTable, &Liveness) {
+        (&mut self.keys, &self.liveness)
+    }
+
+    /// The highest level whose rules it follows.
+    pub fn format_level(&self) -> FormatLevel {
+        match self.listing.aborted {
+            true => FormatLevel::SECOND,
+            false => FormatLevel::FIRST,
+        }
+    }
+
+    /// Follows the rules of this level from now on. Returns whether that is news.
+    pub fn raise_format_level(&mut self, level: FormatLevel) -> bool {
+        let is_news = level > self.format_level();
+        self.listing.aborted |= is_news;
+        is_news
     }
 
     #[inline]
@@ -226,120 +266,15 @@ impl Lifetimes {
         keyed
     }
 
-    /// Lets a committed record and its markers take effect. Returns whether it outlives its arrival.
-    #[inline]
-    pub fn settle(&mut self, record: &Keyed, markers: &[Marker]) -> bool {
-        let own = record.offset;
-        let is_command = markers.iter().any(|marker| marker.deletes_carrier(own));
-        if !is_command {
-            if self.is_duplicate(record) {
-                self.liveness.end(own, Cause::Duplicate);
-                return false;
-            }
-            self.enter(record);
-        }
-        let is_count = |marker: &&Marker| matches!(marker.action, Action::KeepNewestOfKey(_));
-        let others = markers.iter().filter(|marker| !is_count(marker));
-        for marker in markers.iter().filter(is_count).chain(others) {
-            self.run(marker.action, record);
-        }
-        !is_command
-    }
-
-    /// Puts a record in the index, and applies counts and tombstones. After a change of rule,
-    /// the records already there come through here too.
-    #[inline]
-    pub fn enter(&mut self, record: &Keyed) {
-        let slot = Slot::new(record.offset, record.tombstone);
-        if let Some(key) = record.key {
-            if record.tombstone {
-                self.end_oldest_of_key(key, Cause::Tombstone, <[Slot]>::len);
-                self.tombstones.insert(record.offset);
-            }
-            self.keys.push(key, slot);
-        }
-        let Some((group, keep)) = record.group else {
-            return;
-        };
-        if record.key != Some(group) {
-            self.keys.push(group, slot);
-        }
-        if let Keep::Newest(count) = keep {
-            self.apply_count(group, count.get() as usize);
+    /// Tells the lists of a record that it has ended.
+    pub fn place(&mut self, record: &Record) {
+        let Keyed { key, group, .. } = self.classify(record);
+        for digest in key.into_iter().chain(group.map(|(digest, _)| digest)) {
+            self.keys.place(digest, record.offset);
         }
     }
 
-    fn is_duplicate(&mut self, record: &Keyed) -> bool {
-        let Some((group, Keep::First)) = record.group else {
-            return false;
-        };
-        let members = self.keys.live(group, &self.liveness);
-        members.slots().iter().any(|slot| !slot.is_tombstone())
-    }
-
-    fn apply_count(&mut self, group: Digest, count: usize) {
-        let lagged = self.rules.as_ref().is_some_and(|rules| rules.lagged);
-        let members = self.keys.live(group, &self.liveness);
-        let slots = members.slots();
-        // A tombstone ended all before it, so it can only be first. It belongs to no group.
-        let behind_tombstone = slots.first().is_some_and(|slot| slot.is_tombstone());
-        let excess = &slots[..slots.len().saturating_sub(count)];
-        let mut ended = 0;
-        for slot in excess.iter().rev().filter(|slot| !slot.is_tombstone()) {
-            if !lagged || slot.offset() < self.mature_below {
-                self.liveness.end(slot.offset(), Cause::Count);
-                ended += 1;
-            } else if !self.doomed.insert(slot.offset()) {
-                break;
-            }
-        }
-        if behind_tombstone {
-            members.drop_after_oldest(ended);
-        } else {
-            members.drop_oldest(ended);
-        }
-    }
-
-    fn run(&mut self, action: Action, carrier: &Keyed) {
-        let own = carrier.offset;
-        match (action, carrier.key) {
-            (Action::PurgeBefore(place), _) => self.end_below(place.resolve(own), Cause::Purge),
-            (Action::Delete(first, last), _) => {
-                let (mut from, end) = (first.resolve(own), last.resolve(own).min(own) + 1);
-                for control in self.control.runs(from..end) {
-                    self.liveness.end_range(from..control.start, Cause::Delete);
-                    from = control.end;
-                }
-                self.liveness.end_range(from..end, Cause::Delete);
-                self.keys.disturb();
-            }
-            (Action::PurgeKeyBefore(place), Some(key)) => {
-                let below = |slot: &Slot| slot.offset() < place.resolve(own);
-                self.end_oldest_of_key(key, Cause::KeyMarker, |all| all.partition_point(below));
-            }
-            (Action::KeepNewestOfKey(count), Some(key)) => {
-                let excess = |all: &[Slot]| all.len().saturating_sub(count as usize);
-                self.end_oldest_of_key(key, Cause::KeyMarker, excess);
-            }
-            // A key marker without a key is refused on arrival.
-            (Action::PurgeKeyBefore(_) | Action::KeepNewestOfKey(_), None) => {}
-        }
-    }
-
-    fn end_oldest_of_key(&mut self, key: Digest, cause: Cause, count: impl Fn(&[Slot]) -> usize) {
-        // Ending a record through one of its lists does not tell the other.
-        if self.lists_records_twice() {
-            self.keys.disturb();
-        }
-        let members = self.keys.live(key, &self.liveness);
-        let count = count(members.slots());
-        for slot in &members.slots()[..count] {
-            self.liveness.end(slot.offset(), cause);
-        }
-        members.drop_oldest(count);
-    }
-
-    fn end_below(&mut self, limit: Offset, cause: Cause) {
+    pub(super) fn end_below(&mut self, limit: Offset, cause: Cause) {
         self.liveness.end_below(limit, cause);
         for set in [&mut self.control, &mut self.doomed, &mut self.tombstones] {
             set.remove_below(limit);
@@ -378,22 +313,18 @@ impl Lifetimes {
         self.end_below(start, Cause::Retention);
     }
 
-    /// Empties the index. The caller then passes each live, committed record to [`Self::enter`].
+    /// The caller then builds the index again.
     pub fn set_rules(&mut self, rules: Option<Rules>) {
         self.rules = rules;
         self.doomed = OffsetSet::default();
         self.tombstones = OffsetSet::default();
         self.cleanings.clear();
-        self.keys = KeyTable::default();
     }
 
-    /// Indexes keys from now on. Returns whether that emptied the index, as [`Self::set_rules`] does.
+    /// Indexes keys from now on. Returns whether the caller must build the index again for that.
     pub fn enable_key_markers(&mut self) -> bool {
         let starts_over = !self.indexes_keys();
-        self.key_markers = true;
-        if starts_over {
-            self.keys = KeyTable::default();
-        }
+        self.listing.key_markers = true;
         starts_over
     }
 
@@ -430,9 +361,10 @@ impl Lifetimes {
     }
 
     fn end_scattered(&mut self, offsets: &OffsetSet, cause: Cause) {
-        if !offsets.is_empty() {
+        if let Some(span) = offsets.span() {
             self.liveness.end_all(offsets, cause);
             self.keys.disturb();
+            self.keys.place_everywhere(span);
         }
     }
 }

@@ -128,11 +128,16 @@ impl Liveness {
         }
     }
 
+    pub(super) fn size_bytes(&self) -> usize {
+        self.ended.size_bytes()
+    }
+
+    /// Returns whether it was live.
     #[inline]
-    pub(super) fn end(&mut self, offset: Offset, cause: Cause) {
-        if offset >= self.log_start {
-            self.counts.0[cause as usize] += u64::from(self.ended.insert(offset));
-        }
+    pub(super) fn end(&mut self, offset: Offset, cause: Cause) -> bool {
+        let was_live = offset >= self.log_start && self.ended.insert(offset);
+        self.counts.0[cause as usize] += u64::from(was_live);
+        was_live
     }
 
     pub(super) fn end_range(&mut self, range: Range<Offset>, cause: Cause) {

@@ -55,6 +55,13 @@ pub fn is_marker_header(name: &[u8]) -> bool {
     prefix.is_some_and(|prefix| prefix.eq_ignore_ascii_case(PREFIX))
 }
 
+/// The markers that one record of a batch carries.
+#[inline]
+pub fn markers_of(markers: &[Marker], record: u32) -> &[Marker] {
+    let from = &markers[markers.partition_point(|marker| marker.record < record)..];
+    &from[..from.partition_point(|marker| marker.record == record)]
+}
+
 impl Place {
     pub(super) fn resolve(self, own: Offset) -> Offset {
         match self {
@@ -144,6 +151,11 @@ impl Marker {
             Action::KeepNewestOfKey(_) => Offset(0)..=own - 1,
             Action::Delete(first, last) => first.resolve(own)..=last.resolve(own),
         }
+    }
+
+    /// Whether it moves the start of the log.
+    pub fn is_purge(&self) -> bool {
+        matches!(self.action, Action::PurgeBefore(_))
     }
 
     pub fn is_about_key(&self) -> bool {

@@ -1,7 +1,7 @@
 //! A set of offsets whose size follows its edges, not its members.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,30 @@ fn split(offset: i64) -> (i64, u32) {
 impl OffsetSet {
     pub fn is_empty(&self) -> bool {
         self.partial.is_empty() && self.whole.is_empty()
+    }
+
+    pub fn len(&self) -> u64 {
+        let whole = self.whole.iter().map(|(start, end)| (end - start) as u64);
+        whole
+            .chain(self.partial.values().map(RoaringBitmap::len))
+            .sum()
+    }
+
+    /// About the memory that it takes.
+    pub fn size_bytes(&self) -> usize {
+        let partial = self
+            .partial
+            .values()
+            .map(|bitmap| bitmap.serialized_size() * 3 / 2 + 128);
+        partial.sum::<usize>() + self.whole.len() * 32
+    }
+
+    /// From its first offset to its last.
+    pub fn span(&self) -> Option<RangeInclusive<Offset>> {
+        let partial = self.partial.last_key_value();
+        let partial = partial.and_then(|(page, bitmap)| Some(page + i64::from(bitmap.max()?)));
+        let whole = self.whole.last_key_value().map(|(_, end)| end - 1);
+        Some(self.next_present(Offset(0))?..=Offset(partial.max(whole)?))
     }
 
     /// Whether a set that was read back is well formed, and has no offset outside `range`.

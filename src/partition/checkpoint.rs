@@ -6,7 +6,7 @@ use std::path::Path;
 use super::Partition;
 use super::key_index::RunInfo;
 use super::state::State;
-use crate::lifetime::{DigestSeed, KeyEntry, Liveness};
+use crate::lifetime::{DigestSeed, KeyEntry, KeyTable, Liveness};
 use crate::runtime::Turn;
 use crate::storage::{FrameHeader, Log, StorageError, blob};
 
@@ -83,13 +83,23 @@ pub fn restore(log: &Log, saved: Option<&[u8]>) -> Result<(State, Runs), Storage
         let random = || log.store().scheduler.random();
         return Ok((State::new(DigestSeed(random(), random())), Some(Vec::new())));
     };
-    decode(saved, log.dir())
+    let (mut state, runs, rest) = take(saved, log.dir())?;
+    let counts = postcard::from_bytes(rest).unwrap_or_default();
+    state.lifetimes.keys = KeyTable::restore(counts, state.applied.offset);
+    Ok((state, runs))
 }
 
+/// Leaves out the counts of long lists.
 pub fn decode(saved: &[u8], dir: &Path) -> Result<(State, Runs), StorageError> {
-    let read = postcard::from_bytes::<(State, Runs)>(saved).ok();
-    let read = read
-        .filter(|(state, runs)| state.is_sound() && runs.iter().flatten().all(RunInfo::is_sound));
+    take(saved, dir).map(|(state, runs, _)| (state, runs))
+}
+
+fn take<'a>(saved: &'a [u8], dir: &Path) -> Result<(State, Runs, &'a [u8]), StorageError> {
+    let read = postcard::take_from_bytes::<(State, Runs)>(saved).ok();
+    let read = read.map(|((state, runs), rest)| (state, runs, rest));
+    let read = read.filter(|(state, runs, _)| {
+        state.is_sound() && runs.iter().flatten().all(RunInfo::is_sound)
+    });
     read.ok_or_else(|| StorageError::damaged(dir, 0, "its checkpoint cannot be read"))
 }
 
@@ -110,6 +120,7 @@ impl Partition {
         let state = blob::serialize(&*self.state.borrow(), Vec::new());
         let (mut runs, retired_runs) = self.keys.snapshot();
         let unsaved = self.unsaved_keys();
+        let counts = self.state.borrow().lifetimes.keys.long_counts();
         let checkpoints = &self.checkpoints;
         checkpoints.is_requested.set(false);
         checkpoints.unsaved_bytes.set(0);
@@ -120,7 +131,10 @@ impl Partition {
             let new_run = self.save_keys(unsaved).await?;
             runs.iter_mut().for_each(|runs| runs.extend(new_run));
             drop(saving_keys);
-            let state = blob::serialize(&runs, state);
+            let mut state = blob::serialize(&runs, state);
+            if let Some(counts) = counts.filter(|_| runs.is_some()) {
+                state = blob::serialize(&counts, state);
+            }
             self.log.checkpoint(draft, &state).await?;
             checkpoints.saved_size.set(Some(state.len()));
             self.keys.remove(retired_runs).await

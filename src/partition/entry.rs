@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::lifetime::{Cleaning, Marker, Rules};
-use crate::model::{Offset, Producer};
+use crate::model::{FormatLevel, Offset, Producer};
 use crate::record::{Batch, BatchError, BatchHeader};
 use crate::replication::Members;
 use crate::storage::{Frame, FrameHeader, StoredFrame};
@@ -46,6 +46,10 @@ pub enum Command {
     },
     ExpireProducers {
         idle_since_ms: i64,
+    },
+    /// The entries after it are settled by the rules of this level, which every node knows by now.
+    RaiseFormatLevel {
+        level: FormatLevel,
     },
 }
 
@@ -86,6 +90,7 @@ impl Entry {
                 cleaning.ended.is_sound_within(before.clone())
                     && cleaning.tombstones.is_sound_within(before)
             }
+            Self::Command(Command::RaiseFormatLevel { level }) => *level <= FormatLevel::LATEST,
             _ => true,
         }
     }

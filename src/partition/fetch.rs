@@ -109,7 +109,7 @@ impl Partition {
                 Verdict::AsStored => Some(entry::batch_bytes(&frame)),
                 Verdict::Rewrite => {
                     sifted_bytes += frame.payload.len();
-                    match self.survivors(&frame) {
+                    match Box::pin(self.survivors(&frame)).await {
                         Ok(batch) => batch.map(|batch| batch.bytes),
                         Err(error) => break Err(error),
                     }
@@ -145,7 +145,7 @@ impl Partition {
         let scan = async {
             self.check_open()?;
             while let Some(frame) = walk.next_paced().await? {
-                self.visit_live(&frame, &offsets, &mut visit)?;
+                self.visit_live(&frame, &offsets, &mut visit).await?;
             }
             Ok(offsets.end)
         };

@@ -82,7 +82,8 @@ impl Partition {
         let dir = shared.store.root.join(directory_name(spec.key));
         let (log, saved) = Log::open(shared.store.clone(), dir).await?;
         log.set_segment_bytes(spec.config.segment_bytes);
-        let (state, runs) = checkpoint::restore(&log, saved.as_deref())?;
+        let (mut state, runs) = checkpoint::restore(&log, saved.as_deref())?;
+        (state.lifetimes.keys).set_chunk_len(shared.key_memory.chunk_len());
         let runs = runs.or((!state.lifetimes.is_indexed()).then(Vec::new));
         let keys = KeyIndex::open(&log, shared.key_memory.clone(), runs.as_deref()).await?;
         let mut group = None;

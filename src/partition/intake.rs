@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+pub(super) use crate::lifetime::markers_of;
 use crate::lifetime::{Marker, MarkerScope, is_marker_header};
 use crate::model::{ApiError, ErrorCode, LogConfig, Offset, PartitionName};
 use crate::record::{Batch, BatchError, BatchHeader, Edit, MAX_INFLATED_BYTES, Record};
@@ -90,13 +91,6 @@ impl Prepared {
             None => Ok(()),
         }
     }
-}
-
-/// The markers that one record of a batch carries.
-#[inline]
-pub(super) fn markers_of(markers: &[Marker], record: u32) -> &[Marker] {
-    let from = &markers[markers.partition_point(|marker| marker.record < record)..];
-    &from[..from.partition_point(|marker| marker.record == record)]
 }
 
 pub fn prepare(bytes: Bytes, intake: &Intake) -> Result<Prepared, ApiError> {

@@ -106,7 +106,8 @@ impl Partition {
                     if record.timestamp >= at_least {
                         note(record.offset, record.timestamp);
                     }
-                })?;
+                })
+                .await?;
             }
         }
         Ok(())

@@ -22,6 +22,7 @@ mod order;
 mod producers;
 mod removal;
 mod set;
+mod settle;
 mod shared;
 mod state;
 mod transactions;

@@ -6,8 +6,10 @@ use std::rc::Rc;
 
 use super::key_index::KeyMemory;
 use crate::lifetime::EndedCounts;
-use crate::runtime::{Counter, Scheduler};
+use crate::runtime::{Budget, Counter, Scheduler};
 use crate::storage::{Disk, Store};
+
+const INDEX_BUILDS_AT_ONCE: usize = 2;
 
 /// What one shard's partitions may use.
 pub struct Resources {
@@ -16,7 +18,7 @@ pub struct Resources {
     /// Holds a directory for each partition.
     pub root: PathBuf,
     pub cache_bytes: usize,
-    /// For key indexes and the compaction map.
+    /// For key indexes, the compaction map, ended sets, and what is being settled.
     pub key_bytes: usize,
     /// Produces are refused below this, so that there is room left to delete.
     pub min_free_bytes: u64,
@@ -27,6 +29,12 @@ pub struct Resources {
 pub struct Shared {
     pub store: Rc<Store>,
     pub key_memory: Rc<KeyMemory>,
+    /// For the markers of entries that are being applied. Its holder may wait for the next two.
+    pub decoded: Rc<Budget>,
+    /// For the pieces of batches that are being read. Its holder may wait for the next.
+    pub inflated: Rc<Budget>,
+    /// Places for key indexes that are being built.
+    pub index_builds: Rc<Budget>,
     pub min_free_bytes: u64,
     pub max_producers: usize,
     /// Counted at each tick, and raised in between.
@@ -48,7 +56,10 @@ impl Shared {
         } = resources;
         Rc::new(Self {
             store: Store::new(scheduler, disk, root, resources.cache_bytes),
-            key_memory: Rc::new(KeyMemory::new(resources.key_bytes)),
+            key_memory: Rc::new(KeyMemory::new(resources.key_bytes / 8 * 7)),
+            decoded: Budget::new(resources.key_bytes / 16),
+            inflated: Budget::new(resources.key_bytes / 16),
+            index_builds: Budget::new(INDEX_BUILDS_AT_ONCE),
             min_free_bytes: resources.min_free_bytes,
             max_producers: resources.max_producers,
             producers: Cell::new(0),

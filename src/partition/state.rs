@@ -7,12 +7,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Command, Entry};
-use super::intake::markers_of;
 use super::producers::{Producers, Step};
 use super::transactions::{Position, Transactions};
-use crate::lifetime::{DigestSeed, Keyed, Lifetimes, Marker, Rules};
-use crate::model::{LogIndex, Offset};
-use crate::record::{self, Batch, BatchError, BatchHeader, MAX_INFLATED_BYTES};
+use crate::lifetime::{DigestSeed, Lifetimes, Marker, Rules};
+use crate::model::{FormatLevel, LogIndex, Offset};
+use crate::record::{self, Batch, BatchError, BatchHeader};
 use crate::replication::Members;
 use crate::storage::FrameHeader;
 
@@ -174,6 +173,7 @@ impl State {
                 self.transactions
                     .forget_cleaned(|o| cleaning.ended.contains(o));
             }
+            Command::RaiseFormatLevel { .. } => self.last_to_settle = frame.index,
             Command::SetRules { rules, version } => {
                 self.rules_version = *version;
                 self.latest_rules.clone_from(rules);
@@ -209,45 +209,53 @@ impl State {
         !(batch.control || batch.transactional && aborted())
     }
 
-    /// What the rules make of each live record, and of each pure command.
-    pub fn classify(&self, batch: &Batch, markers: &[Marker]) -> Result<Vec<Keyed>, BatchError> {
-        let base = batch.header.base_offset;
-        if !self.lifetimes.is_indexed() {
-            let carriers = markers.chunk_by(|a, b| a.record == b.record);
-            let carrier =
-                |markers: &[Marker]| Keyed::unindexed(base + i64::from(markers[0].record));
-            return Ok(carriers.map(carrier).collect());
-        }
-        let records = batch.records(MAX_INFLATED_BYTES)?;
-        let mut keyed = Vec::with_capacity(batch.header.record_count.clamp(0, 1 << 16) as usize);
-        for record in records.iter() {
-            keyed.push(self.lifetimes.classify(&record?));
-        }
-        Ok(keyed)
+    /// Whether the key index lists aborted records, and may have any.
+    pub fn may_list_aborted(&self) -> bool {
+        let lifetimes = &self.lifetimes;
+        self.transactions.has_aborted()
+            && lifetimes.format_level() >= FormatLevel::SECOND
+            && lifetimes.is_indexed()
+            && !has_first(lifetimes.rules())
     }
 
-    /// Settles a committed batch, whose digests are loaded.
-    pub fn settle_records(&mut self, base: Offset, records: &[Keyed], markers: &[Marker]) {
-        for record in records {
-            let markers = markers_of(markers, (record.offset - base) as u32);
-            if self.lifetimes.settle(record, markers) {
-                self.high_watermark = self.high_watermark.max(record.offset + 1);
-            }
-        }
+    /// Shows a committed batch up to the last record that outlived its arrival. No part of it
+    /// is shown before, since the rest might yet turn out to be duplicates.
+    pub fn finish_batch(&mut self, frame: &FrameHeader, shown: Option<Offset>) {
+        self.high_watermark = self.high_watermark.max(shown.unwrap_or_default());
         // Trailing duplicates must not turn into lag when the rule is taken away.
-        let is_newest = |last: &Keyed| self.unheld_watermark <= last.offset + 1;
-        if has_first(self.lifetimes.rules()) && records.last().is_some_and(is_newest) {
+        if has_first(self.lifetimes.rules()) && self.unheld_watermark <= frame.end_offset() {
             self.unheld_watermark = self.high_watermark;
         }
     }
 
-    /// Settles a control record or an aborted batch, or meets one again after a change of rule.
-    pub fn settle_other(&mut self, frame: &FrameHeader, batch: &BatchHeader) {
+    /// Settles a control record or an aborted batch, or meets one again in building the key index.
+    /// Returns whether the index must list its records.
+    pub fn settle_other(&mut self, frame: &FrameHeader, batch: &BatchHeader) -> bool {
         if batch.control {
             self.high_watermark = self.high_watermark.max(frame.end_offset());
         } else if has_first(self.lifetimes.rules()) {
             self.lifetimes.end_aborted(frame.offsets());
         }
+        !batch.control && self.may_list_aborted()
+    }
+
+    /// Most commands act when they are applied. Returns whether the key index must be built again.
+    pub fn settle_command(&mut self, command: &Command) -> bool {
+        match command {
+            Command::SetRules { rules, .. } => {
+                self.lifetimes.set_rules(rules.clone());
+                true
+            }
+            &Command::RaiseFormatLevel { level } => {
+                self.lifetimes.raise_format_level(level) && self.may_list_aborted()
+            }
+            _ => false,
+        }
+    }
+
+    /// About the memory that grows with its log.
+    pub fn size_bytes(&self) -> usize {
+        self.lifetimes.size_bytes() + self.transactions.size_bytes()
     }
 
     /// Shows a batch that was settled under no `first` rule, though a later one may be waiting.

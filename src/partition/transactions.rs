@@ -1,6 +1,6 @@
 //! A partition's open transactions, and the aborted ones that a consumer may still meet.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -24,38 +24,84 @@ struct Aborted {
     stable_offset: Offset,
 }
 
+/// An entry of a map whose nodes are half full.
+const BY_PRODUCER_BYTES: usize = 48;
+
 #[derive(Default, Serialize, Deserialize)]
+#[serde(from = "(BTreeMap<i64, Position>, VecDeque<Aborted>)")]
 pub struct Transactions {
     /// The first entry of each, by producer id.
     open: BTreeMap<i64, Position>,
     /// In the order of their abort records.
     aborted: VecDeque<Aborted>,
+    #[serde(skip)]
+    open_starts: BTreeSet<Position>,
+    /// The first offset of each aborted one, by its producer and its last. Behind a transaction that
+    /// stayed open for long, no search of `aborted` stops early.
+    #[serde(skip)]
+    by_producer: BTreeMap<(i64, Offset), Offset>,
     /// Changes whenever one is forgotten.
     #[serde(skip)]
     pub forgotten: u64,
 }
 
+impl Aborted {
+    fn key(&self) -> (i64, Offset) {
+        (self.producer_id, self.last_offset)
+    }
+}
+
+impl From<(BTreeMap<i64, Position>, VecDeque<Aborted>)> for Transactions {
+    fn from((open, aborted): (BTreeMap<i64, Position>, VecDeque<Aborted>)) -> Self {
+        Self {
+            open_starts: open.values().copied().collect(),
+            by_producer: aborted
+                .iter()
+                .map(|it| (it.key(), it.first_offset))
+                .collect(),
+            open,
+            aborted,
+            forgotten: 0,
+        }
+    }
+}
+
 impl Transactions {
     pub fn first_open(&self) -> Option<Position> {
-        self.open.values().min().copied()
+        self.open_starts.first().copied()
     }
 
     pub fn start_of(&self, producer_id: i64) -> Option<Offset> {
         self.open.get(&producer_id).map(|start| start.offset)
     }
 
+    pub fn has_aborted(&self) -> bool {
+        !self.aborted.is_empty()
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.aborted.capacity() * size_of::<Aborted>() + self.aborted.len() * BY_PRODUCER_BYTES
+    }
+
     pub fn write(&mut self, producer_id: i64, at: Position) {
-        self.open.entry(producer_id).or_insert(at);
+        let start = self.open.entry(producer_id).or_insert(at);
+        self.open_starts.insert(*start);
     }
 
     pub fn end(&mut self, producer_id: i64, commit: bool, control: Offset) {
-        if let Some(start) = self.open.remove(&producer_id).filter(|_| !commit) {
-            self.aborted.push_back(Aborted {
+        let Some(start) = self.open.remove(&producer_id) else {
+            return;
+        };
+        self.open_starts.remove(&start);
+        if !commit {
+            let aborted = Aborted {
                 producer_id,
                 first_offset: start.offset,
                 last_offset: control,
                 stable_offset: self.first_open().map_or(control + 1, |open| open.offset),
-            });
+            };
+            self.by_producer.insert(aborted.key(), start.offset);
+            self.aborted.push_back(aborted);
         }
     }
 
@@ -80,21 +126,30 @@ impl Transactions {
     }
 
     pub fn is_aborted(&self, producer_id: i64, offset: Offset) -> bool {
-        let mut around = self.aborted_in(offset..offset + 1);
-        around.any(|(id, _)| id == producer_id)
+        let next = self.by_producer.range((producer_id, offset)..).next();
+        next.is_some_and(|(&(id, _), &first)| id == producer_id && first <= offset)
     }
 
     pub fn forget_below(&mut self, limit: Offset) {
-        while self.aborted.front().is_some_and(|a| a.last_offset < limit) {
+        while let Some(oldest) = self.aborted.front().filter(|it| it.last_offset < limit) {
+            self.by_producer.remove(&oldest.key());
             self.aborted.pop_front();
             self.forgotten += 1;
+        }
+        if self.aborted.len() < self.aborted.capacity() / 4 {
+            self.aborted.shrink_to(self.aborted.len() * 2);
         }
     }
 
     /// Forgets those whose abort record compaction has removed.
     pub fn forget_cleaned(&mut self, is_cleaned: impl Fn(Offset) -> bool) {
-        let before = self.aborted.len();
-        self.aborted.retain(|a| !is_cleaned(a.last_offset));
-        self.forgotten += (before - self.aborted.len()) as u64;
+        self.aborted.retain(|it| {
+            let stays = !is_cleaned(it.last_offset);
+            if !stays {
+                self.by_producer.remove(&it.key());
+                self.forgotten += 1;
+            }
+            stays
+        });
     }
 }

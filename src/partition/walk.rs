@@ -5,16 +5,18 @@ use std::ops::Range;
 use super::Partition;
 use super::entry;
 use super::transactions::Position;
-use crate::lifetime::Verdict;
-use crate::model::{LogIndex, Offset};
-use crate::record::{Batch, Edit, MAX_INFLATED_BYTES, Record};
-use crate::runtime::Pacer;
+use crate::lifetime::{OffsetSet, Verdict};
+use crate::model::{Codec, LogIndex, Offset};
+use crate::record::{Batch, BatchError, BatchHeader, Edit, Record, Records, Rewriter};
+use crate::runtime::{Pacer, Reservation};
 use crate::storage::{Courtesy, Frame, Frames, Seek, StorageError, StoredFrame};
 
 /// How far ahead the share of live records is judged.
 const SAMPLE: i64 = 1 << 14;
 /// Where fewer than one record in this many lives, reads are kept short.
 const SPARSE: u64 = 256;
+/// A piece, the one before it, and a codec's window.
+const DECODER_BYTES: usize = 4 << 20;
 
 pub struct Walk<'a> {
     partition: &'a Partition,
@@ -106,7 +108,7 @@ impl Needed<'_> {
             if partition.verdict(&frame) == Verdict::AsStored {
                 return Ok(Some(frame.into()));
             }
-            if let Some(batch) = partition.survivors(&frame)? {
+            if let Some(batch) = Box::pin(partition.survivors(&frame)).await? {
                 return Ok(Some(entry::batch_frame(frame.header, &batch, &[])));
             }
         }
@@ -170,40 +172,115 @@ impl Partition {
         liveness.verdict(frame.header.offsets(), frame.header.record_count)
     }
 
+    /// A batch's pieces, and memory for them. The caller needs `own_bytes` more to work on them. With
+    /// none it is done with each piece before it waits for anything, and a batch of one piece is free.
+    pub(super) async fn pieces(
+        &self,
+        batch: &Batch,
+        own_bytes: usize,
+    ) -> Result<
+        (
+            impl Iterator<Item = Result<Records, BatchError>> + use<>,
+            Option<Reservation>,
+        ),
+        StorageError,
+    > {
+        let mut memory = None;
+        loop {
+            let mut rest = batch.pieces().map_err(|error| self.unreadable(error))?;
+            let first = rest.next();
+            let held_bytes = match &first {
+                _ if batch.header.codec == Codec::None => 0,
+                _ if !rest.is_finished() => DECODER_BYTES,
+                Some(Ok(only)) if own_bytes > 0 => 2 * only.size_bytes(),
+                _ => 0,
+            };
+            let (budget, bytes) = (&self.shared.inflated, own_bytes + held_bytes);
+            if bytes > 0 && memory.is_none() {
+                memory = budget.try_reserve(bytes);
+            }
+            if bytes == 0 || memory.is_some() {
+                return Ok((first.into_iter().chain(rest), memory));
+            }
+            drop((first, rest));
+            memory = Some(budget.reserve(bytes).await);
+        }
+    }
+
     /// The frame's batch without its ended records.
-    pub(super) fn survivors(&self, frame: &StoredFrame) -> Result<Option<Batch>, StorageError> {
-        let state = self.state.borrow();
-        let edit = |record: &Record| match state.lifetimes.liveness().is_live(record.offset) {
-            true => Edit::Keep,
-            false => Edit::Drop,
+    pub(super) async fn survivors(
+        &self,
+        frame: &StoredFrame,
+    ) -> Result<Option<Batch>, StorageError> {
+        let unreadable = |error| self.unreadable(error);
+        let batch = entry::batch_of(frame).map_err(unreadable)?;
+        let (pieces, _memory) = self.pieces(&batch, 0).await?;
+        let mut pacer = Pacer::new(self.shared.scheduler());
+        let (mut kept, mut size_bytes) = (OffsetSet::default(), 0);
+        for piece in pieces {
+            let piece = piece.map_err(unreadable)?;
+            if piece.count() == batch.header.record_count {
+                let edit = |record: &Record| match self.is_live(record.offset) {
+                    true => Edit::Keep,
+                    false => Edit::Drop,
+                };
+                return piece.rewrite(batch.header.codec, edit).map_err(unreadable);
+            }
+            for record in piece.iter() {
+                let record = record.map_err(unreadable)?;
+                if self.is_live(record.offset) && kept.insert(record.offset) {
+                    size_bytes += record.size_bytes();
+                }
+            }
+            pacer.pace().await;
+        }
+        if kept.is_empty() {
+            return Ok(None);
+        }
+        // The size had to be known first, so a large batch is read twice.
+        let rewrite = async {
+            let mut rewriter = Rewriter::of(&batch.header, size_bytes)?;
+            for piece in batch.pieces()? {
+                for record in piece?.iter() {
+                    let record = record?;
+                    if kept.contains(record.offset) {
+                        rewriter.push(&record)?;
+                    }
+                }
+                pacer.pace().await;
+            }
+            rewriter.finish()
         };
-        entry::batch_of(frame)
-            .and_then(|batch| {
-                batch
-                    .records(MAX_INFLATED_BYTES)?
-                    .rewrite(batch.header.codec, edit)
-            })
-            .map_err(|error| self.unreadable(error))
+        rewrite.await.map(Some).map_err(unreadable)
     }
 
     /// Shows each live record of the frame, within `offsets`, to `visit`.
-    pub(super) fn visit_live(
+    pub(super) async fn visit_live(
         &self,
         frame: &StoredFrame,
         offsets: &Range<Offset>,
-        mut visit: impl FnMut(&crate::record::BatchHeader, Record),
+        mut visit: impl FnMut(&BatchHeader, Record),
     ) -> Result<(), StorageError> {
-        let all_live = self.verdict(frame) == Verdict::AsStored;
-        let mut visit_all = || {
-            let batch = entry::batch_of(frame)?;
-            for record in batch.records(MAX_INFLATED_BYTES)?.iter() {
-                let record = record?;
+        let unreadable = |error| self.unreadable(error);
+        let batch = entry::batch_of(frame).map_err(unreadable)?;
+        let (mut pieces, _memory) = self.pieces(&batch, 0).await?;
+        let mut pacer = None;
+        while let Some(piece) = pieces.next().transpose().map_err(unreadable)? {
+            let all_live = self.verdict(frame) == Verdict::AsStored;
+            for record in piece.iter() {
+                let record = record.map_err(unreadable)?;
                 if offsets.contains(&record.offset) && (all_live || self.is_live(record.offset)) {
                     visit(&batch.header, record);
                 }
             }
-            Ok(())
-        };
-        visit_all().map_err(|error| self.unreadable(error))
+            if piece.count() < batch.header.record_count {
+                let scheduler = self.shared.scheduler();
+                pacer
+                    .get_or_insert_with(|| Pacer::new(scheduler))
+                    .pace()
+                    .await;
+            }
+        }
+        Ok(())
     }
 }

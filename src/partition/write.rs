@@ -14,9 +14,9 @@ use super::entry::{self, Command};
 use super::handle::not_leader;
 use super::intake::Prepared;
 use super::producers::{InFlight, ProducerState, Step};
-use crate::lifetime::Rules;
+use crate::lifetime::{Marker, Rules};
 use crate::model::{
-    ApiError, Codec, ErrorCode, LeaderEpoch, LogConfig, LogIndex, Offset, Producer,
+    ApiError, Codec, ErrorCode, FormatLevel, LeaderEpoch, LogConfig, LogIndex, Offset, Producer,
 };
 use crate::record::{self, BatchBuilder};
 use crate::replication::Group;
@@ -46,6 +46,7 @@ pub struct Sequencer {
     rules: Option<Rules>,
     /// Of the metadata that the rules came from.
     rules_version: u64,
+    format_level: FormatLevel,
     /// Counts changes of rule and of leader.
     pub generation: u64,
 }
@@ -229,6 +230,7 @@ impl Partition {
     pub(super) fn sequence_rules(&self) -> Result<(), ApiError> {
         self.writing_epoch()?;
         if self.has_newer_rules() {
+            self.sequence_format_level()?;
             let (rules, version) = (Rules::of(&self.config.borrow()), self.config_version());
             self.sequence_command(&Command::SetRules {
                 rules: rules.clone(),
@@ -237,6 +239,16 @@ impl Partition {
             let mut sequencer = self.sequencer.borrow_mut();
             (sequencer.rules, sequencer.rules_version) = (rules, version);
             sequencer.generation += 1;
+        }
+        Ok(())
+    }
+
+    /// Has the log follow the cluster's level. The levels differ only in what is done by key.
+    fn sequence_format_level(&self) -> Result<(), ApiError> {
+        let level = self.shared.store.format_level.get();
+        if level > self.sequencer.borrow().format_level {
+            self.sequence_command(&Command::RaiseFormatLevel { level })?;
+            self.sequencer.borrow_mut().format_level = level;
         }
         Ok(())
     }
@@ -254,6 +266,7 @@ impl Partition {
                 producers: InFlight::default(),
                 rules: state.latest_rules.clone(),
                 rules_version: state.rules_version,
+                format_level: state.lifetimes.format_level(),
                 generation: sequencer.generation + 1,
             };
         }
@@ -268,6 +281,11 @@ impl Partition {
     fn sequence_batch(&self, prepared: &Prepared) -> Result<(Ticket, (Offset, i64)), ApiError> {
         let (batch, header) = (&prepared.batch, &prepared.batch.header);
         self.sequence_rules()?;
+        if self.sequencer.borrow().rules.is_some()
+            || prepared.markers().iter().any(Marker::is_about_key)
+        {
+            self.sequence_format_level()?;
+        }
         let place = self.next_place(header.record_count as u32)?;
         let copies = self.copies_needed(ErrorCode::NotEnoughReplicas)?;
         let step = Step::Batch(header, place.base_offset);
@@ -447,6 +465,17 @@ impl Partition {
                 self.name
             );
             return Err(ApiError::new(ErrorCode::KafkaStorageError, message));
+        }
+        if self.keys.is_state_too_large()
+            && !self.internal
+            && !prepared.markers().iter().any(Marker::is_purge)
+        {
+            let message = format!(
+                "the ended records and aborted transactions of {} have used up their memory; \
+                 purge its oldest records, shorten its retention, or raise --memory",
+                self.name
+            );
+            return Err(ApiError::new(ErrorCode::PolicyViolation, message));
         }
         Ok(())
     }

@@ -20,7 +20,7 @@ pub use builder::BatchBuilder;
 pub use checksum::checksum;
 pub use control::{control_outcome, gap_filler, read_transaction_end, transaction_end};
 pub use header::BatchHeader;
-pub use pieces::{Pieces, Rewriter};
+pub use pieces::Rewriter;
 pub use records::{Record, Records};
 
 /// The most that a batch may inflate to. Stored batches were checked against it on arrival.

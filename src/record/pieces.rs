@@ -115,6 +115,10 @@ impl Iterator for Pieces {
 }
 
 impl Records {
+    pub fn count(&self) -> i32 {
+        self.header.record_count
+    }
+
     pub fn size_bytes(&self) -> usize {
         self.bytes.len()
     }

@@ -18,6 +18,7 @@ use crate::storage::{StorageError, StoredFrame};
 /// A pass appends what it has found whenever it is this many records, which bounds an entry's size.
 const ENDED_PER_COMMAND: u64 = 1 << 19;
 const MAP_PARTS: usize = 64;
+const RECORDS_PER_LOOK: usize = 1024;
 
 /// The latest offset of each key. It is cut up, so that no part's growth stalls the shard.
 struct KeyMap(Vec<DigestMap<Offset>>);
@@ -118,23 +119,37 @@ impl Pass<'_> {
         while let Some(frame) = walk.next_in_background().await? {
             let header = self.header_of(&frame)?;
             if partition.state.borrow().is_committed_data(&header) {
-                partition.visit_live(&frame, &dirty, |_, record| {
-                    // As in Kafka, a record without a key does not outlive a conversion.
-                    let Some(key) = record.key.map(|key| seed.of_key(key)) else {
-                        return self.end(record.offset);
-                    };
-                    let latest = self
-                        .latest
-                        .part(key)
-                        .get_or_insert_with(key, || record.offset);
-                    let older = std::mem::replace(latest, record.offset);
-                    if older != record.offset {
-                        self.end(older);
-                    }
-                    if record.value.is_none() {
-                        self.found.tombstones.insert(record.offset);
-                    }
-                })?;
+                let (mut visited, mut full_at) = (0, None);
+                partition
+                    .visit_live(&frame, &dirty, |_, record| {
+                        // One batch can hold more keys than the map.
+                        visited += 1;
+                        if visited % RECORDS_PER_LOOK == 0 && self.latest.is_full(limit_bytes) {
+                            full_at.get_or_insert(record.offset);
+                        }
+                        if full_at.is_some() {
+                            return;
+                        }
+                        // As in Kafka, a record without a key does not outlive a conversion.
+                        let Some(key) = record.key.map(|key| seed.of_key(key)) else {
+                            return self.end(record.offset);
+                        };
+                        let latest = self
+                            .latest
+                            .part(key)
+                            .get_or_insert_with(key, || record.offset);
+                        let older = std::mem::replace(latest, record.offset);
+                        if older != record.offset {
+                            self.end(older);
+                        }
+                        if record.value.is_none() {
+                            self.found.tombstones.insert(record.offset);
+                        }
+                    })
+                    .await?;
+                if let Some(offset) = full_at {
+                    return Ok(offset);
+                }
             } else if !header.control {
                 self.found_count += self.found.ended.insert_range(frame.header.offsets());
             }
@@ -170,12 +185,14 @@ impl Pass<'_> {
             if header.transactional {
                 has_data.insert(header.producer_id);
             }
-            partition.visit_live(&frame, &clean, |_, record| {
-                let key = record.key.map(|key| seed.of_key(key));
-                if key.is_some_and(|key| self.latest.part(key).get(key).is_some()) {
-                    self.end(record.offset);
-                }
-            })?;
+            partition
+                .visit_live(&frame, &clean, |_, record| {
+                    let key = record.key.map(|key| seed.of_key(key));
+                    if key.is_some_and(|key| self.latest.part(key).get(key).is_some()) {
+                        self.end(record.offset);
+                    }
+                })
+                .await?;
             self.append_if_large().await?;
         }
         Ok(())

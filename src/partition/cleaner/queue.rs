@@ -50,6 +50,8 @@ impl Cleaner {
             return;
         }
         partition.review_segments();
+        let state_bytes = partition.state.borrow().size_bytes();
+        partition.keys.account_state(state_bytes);
         let mut clock = partition.clock();
         for chore in Chore::ALL {
             let (n, lane) = (chore as usize, &self.lanes[chore as usize]);
@@ -126,7 +128,7 @@ impl Cleaner {
                 if partition.check_open().is_err() || !partition.keys.must_spill() {
                     break;
                 }
-                if let Err(error) = partition.spill_keys().await {
+                if let Err(error) = partition.spill_keys(true).await {
                     partition.complain(error);
                 }
             }

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::Target;
-use crate::lifetime::{DigestSeed, Lifetimes, Marker, Rules, is_marker_header};
+use crate::lifetime::{DigestSeed, Lifetimes, Marker, Need, Rules, Settling, is_marker_header};
 use crate::model::{Codec, Keep, LogConfig, Offset, PartitionName, TopicConfig};
-use crate::partition::intake::markers_of;
 use crate::partition::{Intake, Prepared, prepare};
 use crate::record::{Batch, BatchBuilder, BatchHeader, Edit, Record};
 use crate::storage::blob;
@@ -137,15 +136,21 @@ fn pair(line: &[u8]) -> (&[u8], Option<&[u8]>) {
 /// Runs the batch, from offset 0, through the fold. Says which records then live.
 fn survivors(mut fold: Lifetimes, prepared: &Prepared) -> Vec<bool> {
     let records = prepared.batch.records(0).expect("checked records");
-    for (index, record) in (0..).zip(records.iter()) {
-        let keyed = fold.classify(&record.expect("a checked record"));
-        let markers = markers_of(prepared.markers(), index);
-        for digest in keyed.needs(markers) {
-            if !fold.keys.is_loaded(digest) {
-                fold.load(digest, &[]);
+    let records = records.iter().map(|it| it.expect("a checked record"));
+    let keyed = Vec::from_iter(records.map(|record| fold.classify(&record)));
+    let mut run = Settling::new(Offset(0), &keyed, prepared.markers(), false);
+    // All is in memory, since nothing is spilled.
+    while let Err(need) = fold.settle(&mut run) {
+        let (table, liveness) = fold.table();
+        match need {
+            Need::List(digest) => table.load(digest, &[], liveness),
+            Need::Places => {
+                let span = table.take_unplaced().span();
+                span.into_iter().for_each(|it| table.place_everywhere(it));
             }
+            Need::Chunk(..) => unreachable!("no chunk has been let go of"),
+            Need::Pause => {}
         }
-        fold.settle(&keyed, markers);
     }
     let offsets = (0..prepared.header().record_count).map(|n| Offset(n.into()));
     offsets.map(|it| fold.liveness().is_live(it)).collect()

@@ -132,6 +132,7 @@ pub fn describe(command: &Command) -> String {
                 producer.id, producer.epoch
             )
         }
+        Command::RaiseFormatLevel { level } => format!("format level {level}"),
         Command::ExpireProducers { idle_since_ms } => {
             format!("producers expire, if idle since {idle_since_ms}")
         }

@@ -1,14 +1,20 @@
 //! One shard's memory for all that grows with keys: tables, filters and the compaction map.
+//! Ended sets and aborted transactions are paid for from it too.
 
 use std::cell::Cell;
 use std::rc::Rc;
 
+use crate::lifetime::KeyTable;
 use crate::runtime::Counter;
 
 /// With this many bits for each key, a filter passes about one new key in a thousand.
 const BEST_BITS_PER_KEY: u64 = 16;
 /// A smaller run keeps its best filter under any pressure, since that costs little.
 const SMALL_RUN_SHARE: u64 = 24;
+/// However little memory there is, ended sets and aborted transactions may take this much.
+const LEAST_STATE_BYTES: usize = 2 << 20;
+/// A partition whose state is smaller is never refused for it. The limit on partitions pays for that.
+const SMALL_STATE_BYTES: usize = 4 << 10;
 
 /// Filters come first, since each byte of theirs saves the most reads. Tables take what is left.
 pub struct KeyMemory {
@@ -19,6 +25,9 @@ pub struct KeyMemory {
     /// The keys behind those filters.
     filtered_keys: Cell<u64>,
     map_bytes: Cell<usize>,
+    state_bytes: Cell<usize>,
+    /// The partitions whose state is not small.
+    state_count: Cell<usize>,
     pub disk_lookups: Counter,
 }
 
@@ -41,17 +50,27 @@ impl KeyMemory {
             filter_bytes: Cell::new(0),
             filtered_keys: Cell::new(0),
             map_bytes: Cell::new(0),
+            state_bytes: Cell::new(0),
+            state_count: Cell::new(0),
             disk_lookups: Counter::default(),
         }
     }
 
     pub fn used_bytes(&self) -> usize {
-        self.table_bytes.get() + self.filter_bytes.get() + self.map_bytes.get()
+        self.table_bytes.get()
+            + self.filter_bytes.get()
+            + self.map_bytes.get()
+            + self.state_bytes.get()
+    }
+
+    /// How many records of one digest are held together.
+    pub fn chunk_len(&self) -> usize {
+        (self.limit_bytes / 512).clamp(2, KeyTable::MAX_CHUNK_LEN)
     }
 
     /// A table doubles as it grows, and is copied as it is saved, so it may not plan on all that is left.
     fn table_limit(&self) -> usize {
-        let others = self.filter_bytes.get() + self.map_bytes.get();
+        let others = self.used_bytes() - self.table_bytes.get();
         self.limit_bytes
             .saturating_sub(others)
             .max(self.limit_bytes / 8)
@@ -60,7 +79,9 @@ impl KeyMemory {
     }
 
     fn filter_limit(&self) -> usize {
-        self.limit_bytes / 8 * 7
+        (self.limit_bytes / 8 * 7)
+            .saturating_sub(self.state_bytes.get())
+            .max(self.limit_bytes / 4)
     }
 
     pub fn are_tables_too_large(&self) -> bool {
@@ -78,7 +99,30 @@ impl KeyMemory {
     }
 
     pub(super) fn must_spill(&self, own_bytes: usize) -> bool {
-        self.are_tables_too_large() && own_bytes * self.table_count.get() >= self.table_bytes.get()
+        let (all_bytes, limit) = (self.table_bytes.get(), self.table_limit());
+        // Idle tables are spilled only at the next tick, so beyond a margin none may grow.
+        all_bytes > limit && own_bytes * self.table_count.get() >= all_bytes
+            || all_bytes > limit / 4 * 5 && own_bytes > 0
+    }
+
+    pub(super) fn are_counts_too_large(&self, own_bytes: usize) -> bool {
+        own_bytes * self.table_count.get().max(2) > self.table_limit()
+    }
+
+    pub(super) fn resize_state(&self, old_bytes: usize, new_bytes: usize) {
+        let [old, new] =
+            [old_bytes, new_bytes].map(|bytes| bytes.saturating_sub(SMALL_STATE_BYTES));
+        self.state_bytes.update(|sum| sum + new - old);
+        self.state_count
+            .update(|count| count + usize::from(new > 0) - usize::from(old > 0));
+    }
+
+    pub(super) fn is_state_too_large(&self, own_bytes: usize) -> bool {
+        let (all_bytes, limit) = (
+            self.state_bytes.get(),
+            (self.limit_bytes / 2).max(LEAST_STATE_BYTES),
+        );
+        all_bytes > limit && own_bytes * self.state_count.get() >= limit
     }
 
     /// The size for a new filter of this many keys: its fair part, or less if the best needs less.

@@ -7,6 +7,7 @@ mod filter;
 mod memory;
 mod merge;
 mod run;
+mod scan;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -17,13 +18,15 @@ pub use memory::KeyMemory;
 pub use run::RunInfo;
 use run::{Run, RunWriter};
 
-use crate::lifetime::{Digest, KeyEntry, Liveness, Slot};
+use crate::lifetime::{Digest, KeyEntry, KeyTable, Liveness, Slot};
 use crate::runtime::{Pacer, Turn};
 use crate::storage::{Log, StorageError};
 
 /// The index of a replica that has just caught up counts as damaged, for this cause.
 pub const NOT_YET_MADE: &str = "its checkpoint lists no key index";
 const READS_AT_ONCE: usize = 32;
+/// Of one digest, in a lookup.
+const MAX_FULL_PAGES: u64 = 4;
 
 /// Lives on the partition's shard. Lookups, one new run and one merge may be under way at once.
 pub struct KeyIndex {
@@ -35,6 +38,8 @@ pub struct KeyIndex {
     last_number: Cell<u64>,
     /// The partition's part of the shard's memory for tables.
     table_bytes: Cell<usize>,
+    /// Its part of the memory for ended sets and aborted transactions.
+    state_bytes: Cell<usize>,
     /// Found at start-up or by a merge. No lookup is answered until the index is made again.
     damage: RefCell<Option<StorageError>>,
     /// Held from taking entries out of the table until they are in a run.
@@ -60,6 +65,7 @@ impl KeyIndex {
             retired: RefCell::default(),
             last_number: Cell::new(known.max().unwrap_or(0)),
             table_bytes: Cell::new(0),
+            state_bytes: Cell::new(0),
             damage,
             saving: Turn::default(),
         };
@@ -100,10 +106,11 @@ impl KeyIndex {
         Ok(())
     }
 
-    /// What the runs hold for those of the digests that they know.
+    /// What the runs hold for those of the digests that they know. It takes out of `digests` those
+    /// that it leaves for [`Self::scan`], since they have many records or it has read enough.
     pub async fn look_up(
         &self,
-        digests: &[Digest],
+        digests: &mut Vec<Digest>,
     ) -> Result<Vec<(Digest, Vec<Slot>)>, StorageError> {
         self.damage().map_or(Ok(()), Err)?;
         let runs = self.runs.borrow().clone();
@@ -116,6 +123,20 @@ impl KeyIndex {
         }
         likely.sort_unstable();
         likely.dedup();
+        // A page that is one digest's alone holds many records. The pages at its edges may hold few.
+        let (mut left_out, mut full_pages) = (Vec::new(), 0);
+        for hits in likely.chunk_by(|a, b| a.0 == b.0) {
+            let spans = hits.iter().map(|&(digest, n)| runs[n].pages_of(digest));
+            let pages: u64 = spans.map(|it| (it.end - it.start).saturating_sub(2)).sum();
+            match pages <= MAX_FULL_PAGES && full_pages + pages <= MAX_FULL_PAGES * 64 {
+                true => full_pages += pages,
+                false => left_out.push(hits[0].0),
+            }
+        }
+        if !left_out.is_empty() {
+            likely.retain(|(digest, _)| left_out.binary_search(digest).is_err());
+            digests.retain(|digest| left_out.binary_search(digest).is_err());
+        }
         self.memory.disk_lookups.add(likely.len() as u64);
         for &(_, n) in &likely {
             runs[n].open_file(&self.log).await?;
@@ -230,6 +251,26 @@ impl KeyIndex {
             .resize_table(self.table_bytes.replace(size_bytes), size_bytes);
     }
 
+    pub fn new_table(&self) -> KeyTable {
+        KeyTable::new(self.memory.chunk_len())
+    }
+
+    /// Whether the counts of long lists alone take more than their part.
+    pub fn are_counts_too_large(&self, size_bytes: usize) -> bool {
+        self.memory.are_counts_too_large(size_bytes)
+    }
+
+    pub fn account_state(&self, size_bytes: usize) {
+        self.memory
+            .resize_state(self.state_bytes.replace(size_bytes), size_bytes);
+    }
+
+    /// Whether the shard's ended sets and aborted transactions have used up their memory, and this
+    /// partition's are among the larger.
+    pub fn is_state_too_large(&self) -> bool {
+        self.memory.is_state_too_large(self.state_bytes.get())
+    }
+
     /// Whether the shard's tables are too large, and this one is among the larger.
     pub fn must_spill(&self) -> bool {
         self.memory.must_spill(self.table_bytes.get())
@@ -261,5 +302,6 @@ impl KeyIndex {
 impl Drop for KeyIndex {
     fn drop(&mut self) {
         self.account_table(0);
+        self.account_state(0);
     }
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use bytes::{Buf, BufMut};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::KeyMemory;
@@ -20,6 +21,7 @@ const PAGE_ENTRIES: u64 = ((BLOCK - 4) / ENTRY_BYTES) as u64;
 /// The most that is read or written in one go.
 pub const PAGES_AT_ONCE: u64 = 64;
 const BYTES_AT_ONCE: usize = PAGES_AT_ONCE as usize * BLOCK;
+const MAX_FIRST_ENTRIES: usize = 200;
 
 /// What a checkpoint remembers of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,6 +76,8 @@ pub struct Run {
     path: PathBuf,
     /// The top half of each page's first digest.
     fences: Vec<u64>,
+    /// Of the pages that searches within one digest have met, which the next search meets again.
+    first_entries: RefCell<FxHashMap<u64, KeyEntry>>,
     file: RefCell<Option<Rc<dyn File>>>,
     was_used: Cell<bool>,
 }
@@ -119,6 +123,7 @@ impl Run {
             filter: RefCell::new(filter),
             path,
             fences,
+            first_entries: RefCell::default(),
             file: RefCell::default(),
             was_used: Cell::new(false),
         }
@@ -143,16 +148,46 @@ impl Run {
         self.file.borrow().is_some()
     }
 
+    /// The pages that may hold the digest.
+    pub fn pages_of(&self, digest: Digest) -> Range<u64> {
+        let first = self.fences.partition_point(|&fence| fence < digest.high);
+        let end = self.fences.partition_point(|&fence| fence <= digest.high);
+        first.saturating_sub(1) as u64..end as u64
+    }
+
+    /// For a digest that has few pages.
     pub async fn find(&self, log: &Log, wanted: Digest) -> Result<Vec<Slot>, StorageError> {
-        let first = self.fences.partition_point(|&fence| fence < wanted.high);
-        let end = self.fences.partition_point(|&fence| fence <= wanted.high) as u64;
         let mut slots = Vec::new();
-        for page in (first.saturating_sub(1) as u64..end).step_by(PAGES_AT_ONCE as usize) {
-            let pages = page..end.min(page + PAGES_AT_ONCE);
-            let note = |(digest, slot)| slots.extend((digest == wanted).then_some(slot));
-            self.read_pages(log, pages, note).await?;
-        }
+        let note = |(digest, slot)| slots.extend((digest == wanted).then_some(slot));
+        self.read_pages(log, self.pages_of(wanted), note).await?;
         Ok(slots)
+    }
+
+    /// The page from which to read for the entries from `start` on.
+    pub async fn seek(&self, log: &Log, start: KeyEntry) -> Result<u64, StorageError> {
+        let mut pages = self.pages_of(start.0);
+        while pages.end - pages.start > 2 {
+            let middle = pages.start.midpoint(pages.end);
+            match self.first_entry(log, middle).await? <= Some(start) {
+                true => pages.start = middle,
+                false => pages.end = middle,
+            }
+        }
+        Ok(pages.start)
+    }
+
+    async fn first_entry(&self, log: &Log, page: u64) -> Result<Option<KeyEntry>, StorageError> {
+        let mut first = self.first_entries.borrow().get(&page).copied();
+        if first.is_none() {
+            self.read_pages(log, page..page + 1, |entry| _ = first.get_or_insert(entry))
+                .await?;
+            let mut known = self.first_entries.borrow_mut();
+            if known.len() >= MAX_FIRST_ENTRIES {
+                known.clear();
+            }
+            known.extend(first.map(|entry| (page, entry)));
+        }
+        Ok(first)
     }
 
     pub async fn read_pages(
@@ -161,6 +196,9 @@ impl Run {
         pages: Range<u64>,
         mut visit: impl FnMut(KeyEntry),
     ) -> Result<(), StorageError> {
+        if pages.is_empty() {
+            return Ok(());
+        }
         let length = (pages.end - pages.start) as usize * BLOCK;
         let file = self.open_file(log).await?;
         let bytes = file.read(position_of(pages.start), length).await;
