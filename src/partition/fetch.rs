@@ -117,6 +117,10 @@ impl Partition {
             };
             let Some(batch) = batch else { continue };
             let end = BatchHeader::end_offset_of(&batch);
+            // The records that it was read for have ended while it was rewritten.
+            if end <= sent_end {
+                continue;
+            }
             if !fetched.push(batch, query) {
                 break Ok(());
             }

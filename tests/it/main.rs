@@ -11,6 +11,7 @@ mod groups;
 mod lifetime;
 mod log;
 mod operations;
+mod order;
 mod overload;
 mod process;
 mod protocol;

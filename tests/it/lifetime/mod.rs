@@ -3,6 +3,7 @@
 mod compaction;
 mod consumers;
 mod disk;
+mod large;
 mod markers;
 mod retention;
 mod rules;

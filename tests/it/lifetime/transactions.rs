@@ -162,3 +162,28 @@ fn the_brokers_own_topics_take_no_markers() {
     assert_eq!(answer.error_code, INVALID_RECORD);
     assert!(answer.error_message.unwrap().contains("internal topic"));
 }
+
+#[test]
+fn whatever_ends_a_keys_earlier_records_ends_its_aborted_ones() {
+    let forget = Record::new("a", "").header(PURGE_KEY, "self");
+    for (config, ending, left) in [
+        (None, vec![forget.header(DELETE, "self")], "b2"),
+        (None, vec![event("a4").header(KEEP_OF_KEY, "1")], "b2 a4"),
+        (
+            None,
+            vec![event("a4").header(KEEP_OF_KEY, "2")],
+            "a0 a1 b2 a4",
+        ),
+        (Some("5"), vec![tombstone("a")], "b2 -a"),
+        (Some("2"), events("a4"), "a0 a1 b2 a4"),
+        (Some("2"), events("a4 a5"), "b2 a4 a5"),
+    ] {
+        let (mut broker, topic) = start(config.map(|keep| ("whittle.keep", keep)).as_slice());
+        send(&topic, events("a0"));
+        Transaction::begin(&broker, &topic, &events("a1 b2")).abort();
+        broker.stop();
+        broker.restart();
+        send(&topic, ending);
+        assert_eq!(seen(&uncommitted(&topic)), left);
+    }
+}
