@@ -2,8 +2,9 @@
 //
 //   java -cp "$KAFKA_HOME/libs/*" EnrichOrders.java localhost:9092 STATE_DIRECTORY
 //
-// `user-profiles` is a compacted topic keyed by user. `orders` has values like "ann:2 books",
-// under any key. Both must exist, with the same number of partitions.
+// Create both input topics first, with the same number of partitions. `user-profiles` is compacted
+// and keyed by user. `orders` may have any keys, and has values like "ann:2 books". The job writes
+// to `enriched-orders`.
 
 import java.util.Map;
 import java.util.Properties;
