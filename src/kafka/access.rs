@@ -33,7 +33,7 @@ impl Connection {
 
     fn decide(&self, by_acls: impl FnOnce(&Acls, Caller) -> bool) -> bool {
         let (config, principal) = (&self.front.config.security, &*self.principal.borrow());
-        let is_exempt = || config.super_users.iter().any(|it| it == principal.as_str());
+        let is_exempt = || config.super_users.iter().any(|it| principal.is(it));
         let address = self.peer.ip();
         !config.acls
             || is_exempt()

@@ -12,6 +12,7 @@ use futures_rustls::server::TlsStream;
 use super::Front;
 use super::connection::Connection;
 use super::transport::{Close, Transport};
+use crate::client::remedy;
 use crate::model::BrokerConfig;
 use crate::runtime::{Counter, Report, Socket, Turn};
 use crate::security::{AUDIT_PERIOD, Audit, TlsIdentity, certificate_principal};
@@ -140,7 +141,10 @@ impl Connection {
         // Boxed, so that a connection without TLS does not carry its state.
         let handshake = Box::pin(TlsAcceptor::from(config).accept_with(socket, limit));
         let stream = handshake.await.map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidData => self.turn_away("tls_refused", "", "", &error.to_string()),
+            io::ErrorKind::InvalidData => {
+                let cause = remedy::explain_io(&error).unwrap_or_else(|| error.to_string());
+                self.turn_away("tls_refused", "", "", &cause)
+            }
             _ => Close::Io(error),
         })?;
         let certificates = stream.get_ref().1.peer_certificates();

@@ -56,17 +56,6 @@ impl Principal {
     pub(super) fn may_be(&self, name: &str) -> bool {
         self.is(name) || self.0.lookalikes.iter().any(|it| it == name)
     }
-
-    /// What a super user's name is compared with. It equals each of the principal's spellings.
-    pub fn as_str(&self) -> &Self {
-        self
-    }
-}
-
-impl PartialEq<Principal> for String {
-    fn eq(&self, principal: &Principal) -> bool {
-        principal.is(self)
-    }
 }
 
 impl fmt::Debug for Principal {

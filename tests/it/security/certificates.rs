@@ -171,6 +171,32 @@ fn a_certificate_that_only_some_clients_take_is_served_and_explained() {
 }
 
 #[test]
+fn the_audit_trail_says_why_a_clients_certificate_is_refused() {
+    let pki = Pki::new();
+    pki.issue("p521", "P-521", "-subj /CN=p521", NAMED);
+    pki.shell("cp app.key v1.key");
+    std::fs::write(pki.path("v1.crt"), version_1(&pki.path("app.crt"))).unwrap();
+    let (mut broker, address) = pki.broker("broker", &[]);
+    broker.restart();
+    for (name, cause) in [
+        ("v1", "X.509 version 1"),
+        ("ca", "is a CA's"),
+        ("p521", "P-521"),
+    ] {
+        pki.shell(&format!("openssl s_client -connect {address} -cert {name}.crt -key {name}.key </dev/null || true"));
+        let line = || {
+            broker
+                .log()
+                .lines()
+                .find(|it| it.contains(cause))
+                .map(str::to_owned)
+        };
+        eventually(cause, || line().is_some());
+        assert_says(&line().unwrap(), "tls_refused");
+    }
+}
+
+#[test]
 fn a_node_says_why_it_refuses_a_peers_certificate() {
     let pki = Pki::new();
     pki.authority("strong", "P-521");
