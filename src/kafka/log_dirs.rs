@@ -29,8 +29,9 @@ async fn statuses<'a>(
 ) -> Vec<Result<PartitionStatus, ApiError>> {
     let cluster = context.cluster();
     let jobs = partitions.map(|(topic, index)| Ok((cluster.route(topic, index)?, ())));
-    let statuses = cluster.scatter(jobs, |partition, ()| ready(Ok(partition.status())));
-    statuses.gather().await
+    context
+        .scatter(jobs, |partition, ()| ready(Ok(partition.status())))
+        .await
 }
 
 pub async fn describe_log_dirs(

@@ -200,12 +200,8 @@ impl Kind {
             Some(i64::to_string(&number))
         };
         let list = |is_item: &dyn Fn(&str) -> bool| {
-            let mut items = Vec::new();
-            for item in list_items(value) {
-                if !items.contains(&item) {
-                    items.push(item);
-                }
-            }
+            let mut seen = std::collections::HashSet::new();
+            let items = Vec::from_iter(list_items(value).filter(|item| seen.insert(*item)));
             items.iter().all(|i| is_item(i)).then(|| items.join(","))
         };
         match self {

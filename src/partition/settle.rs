@@ -52,7 +52,7 @@ impl Partition {
         }
         let shown = if self.state.borrow().lifetimes.is_indexed() {
             let count = RECORDS_AT_ONCE.min(frame.record_count as usize);
-            let (pieces, _memory) = self.pieces(batch, count * BYTES_PER_RECORD).await?;
+            let pieces = self.pieces(batch, count * BYTES_PER_RECORD).await?;
             self.fold_pieces(frame.base_offset, pieces, task, pacer)
                 .await?
         } else {
@@ -100,6 +100,9 @@ impl Partition {
         for piece in pieces {
             let piece = piece.map_err(|error| self.unreadable(error))?;
             let mut records = piece.iter().peekable();
+            if records.peek().is_none() {
+                pacer.pace().await;
+            }
             while records.peek().is_some() {
                 keyed.clear();
                 let with_aborted = {

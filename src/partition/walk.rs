@@ -8,7 +8,7 @@ use super::transactions::Position;
 use crate::lifetime::{OffsetSet, Verdict};
 use crate::model::{Codec, LogIndex, Offset};
 use crate::record::{Batch, BatchError, BatchHeader, Edit, Record, Records, Rewriter};
-use crate::runtime::{Pacer, Reservation};
+use crate::runtime::Pacer;
 use crate::storage::{Courtesy, Frame, Frames, Seek, StorageError, StoredFrame};
 
 /// How far ahead the share of live records is judged.
@@ -172,19 +172,13 @@ impl Partition {
         liveness.verdict(frame.header.offsets(), frame.header.record_count)
     }
 
-    /// A batch's pieces, and memory for them. The caller needs `own_bytes` more to work on them. With
+    /// A batch's pieces, which hold memory for themselves. The caller needs `own_bytes` more to work on them. With
     /// none it is done with each piece before it waits for anything, and a batch of one piece is free.
     pub(super) async fn pieces(
         &self,
         batch: &Batch,
         own_bytes: usize,
-    ) -> Result<
-        (
-            impl Iterator<Item = Result<Records, BatchError>> + use<>,
-            Option<Reservation>,
-        ),
-        StorageError,
-    > {
+    ) -> Result<impl Iterator<Item = Result<Records, BatchError>> + use<>, StorageError> {
         let mut memory = None;
         loop {
             let mut rest = batch.pieces().map_err(|error| self.unreadable(error))?;
@@ -200,7 +194,14 @@ impl Partition {
                 memory = budget.try_reserve(bytes);
             }
             if bytes == 0 || memory.is_some() {
-                return Ok((first.into_iter().chain(rest), memory));
+                let later = std::iter::from_fn(move || {
+                    let piece = rest.next();
+                    if let Some(memory) = &mut memory {
+                        memory.resize(memory.bytes().max(bytes + rest.large_record_bytes()));
+                    }
+                    piece
+                });
+                return Ok(first.into_iter().chain(later));
             }
             drop((first, rest));
             memory = Some(budget.reserve(bytes).await);
@@ -214,10 +215,10 @@ impl Partition {
     ) -> Result<Option<Batch>, StorageError> {
         let unreadable = |error| self.unreadable(error);
         let batch = entry::batch_of(frame).map_err(unreadable)?;
-        let (pieces, _memory) = self.pieces(&batch, 0).await?;
+        let mut pieces = self.pieces(&batch, 0).await?;
         let mut pacer = Pacer::new(self.shared.scheduler());
         let (mut kept, mut size_bytes) = (OffsetSet::default(), 0);
-        for piece in pieces {
+        for piece in &mut pieces {
             let piece = piece.map_err(unreadable)?;
             if piece.count() == batch.header.record_count {
                 let edit = |record: &Record| match self.is_live(record.offset) {
@@ -263,7 +264,7 @@ impl Partition {
     ) -> Result<(), StorageError> {
         let unreadable = |error| self.unreadable(error);
         let batch = entry::batch_of(frame).map_err(unreadable)?;
-        let (mut pieces, _memory) = self.pieces(&batch, 0).await?;
+        let mut pieces = self.pieces(&batch, 0).await?;
         let mut pacer = None;
         while let Some(piece) = pieces.next().transpose().map_err(unreadable)? {
             let all_live = self.verdict(frame) == Verdict::AsStored;

@@ -172,7 +172,7 @@ impl Partition {
             self.writing_epoch()?;
             let (name, marks) = (&self.name, self.marks());
             let before = before.unwrap_or(marks.high_watermark);
-            if !self.config().delete {
+            if self.config().compact && !self.config().delete {
                 let message = format!("the cleanup.policy of {name} does not include delete");
                 return Err(ApiError::new(ErrorCode::PolicyViolation, message));
             }

@@ -13,12 +13,14 @@ use crate::model::Codec;
 /// A piece is the whole records among this many bytes, or else one record. Tests cut far smaller ones.
 const PIECE_BYTES: usize = if cfg!(test) { 300 } else { 1 << 20 };
 
-/// The records of one batch, in order.
+/// The records of one batch, in order. Pieces are empty while a large record is being inflated.
 pub struct Pieces {
     /// It counts the records that have not been given out.
     header: BatchHeader,
     /// Inflated, and not given out.
     pending: Bytes,
+    /// Takes the place of `pending` once it is as long as it must be.
+    gathered: Vec<u8>,
     /// `None` once it has given all.
     decoder: Option<Box<dyn Read>>,
     /// What the next read is expected to bring.
@@ -37,6 +39,7 @@ impl Batch {
         Ok(Pieces {
             header: self.header,
             pending,
+            gathered: Vec::new(),
             decoder,
             guess_bytes,
             inflated_bytes: 0,
@@ -49,24 +52,44 @@ impl Pieces {
         self.header.record_count <= 0
     }
 
-    /// Inflates this many more bytes, or all that are left.
-    fn inflate(&mut self, bytes: usize) -> Result<(), BatchError> {
+    /// What a record that is larger than a piece takes, while it is being gathered.
+    pub fn large_record_bytes(&self) -> usize {
+        self.gathered.capacity()
+    }
+
+    /// Inflates up to a piece more, towards having `goal_bytes` pending. Says whether that is done.
+    fn inflate(&mut self, goal_bytes: usize) -> Result<bool, BatchError> {
         let Some(decoder) = &mut self.decoder else {
-            return Ok(());
+            return Ok(true);
         };
-        let mut buffer = Vec::with_capacity(self.pending.len() + bytes.min(self.guess_bytes));
-        buffer.extend_from_slice(&self.pending);
-        let read = decoder.take(bytes as u64).read_to_end(&mut buffer);
+        if self.gathered.capacity() == 0 {
+            self.gathered
+                .reserve_exact(goal_bytes.min(self.guess_bytes));
+            self.gathered.extend_from_slice(&self.pending);
+        }
+        let wanted = goal_bytes
+            .saturating_sub(self.gathered.len())
+            .min(PIECE_BYTES);
+        let read = decoder.take(wanted as u64).read_to_end(&mut self.gathered);
         let read = read.map_err(failed)?;
-        (self.pending, self.guess_bytes) = (buffer.into(), usize::MAX);
-        self.inflated_bytes += read;
-        if read < bytes {
+        (self.inflated_bytes, self.guess_bytes) = (self.inflated_bytes + read, usize::MAX);
+        if self.inflated_bytes > MAX_INFLATED_BYTES {
+            return Err(BatchError::TooLarge(MAX_INFLATED_BYTES));
+        }
+        if read < wanted {
             self.decoder = None;
+        } else if self.gathered.len() < goal_bytes {
+            return Ok(false);
         }
-        match self.inflated_bytes > MAX_INFLATED_BYTES {
-            true => Err(BatchError::TooLarge(MAX_INFLATED_BYTES)),
-            false => Ok(()),
-        }
+        self.pending = std::mem::take(&mut self.gathered).into();
+        Ok(true)
+    }
+
+    /// A piece, or the first pending record if that is larger.
+    fn goal_bytes(&self) -> usize {
+        let claimed = varint::take(&mut &self.pending[..], MAX_LONG_SIZE).unwrap_or(0);
+        let size = claimed.clamp(0, MAX_INFLATED_BYTES as i64) as usize + MAX_LONG_SIZE;
+        size.max(PIECE_BYTES)
     }
 
     /// The number and the size of the whole records at the front that make a piece.
@@ -79,18 +102,21 @@ impl Pieces {
     }
 
     fn take(&mut self) -> Result<Records, BatchError> {
-        if self.pending.len() < PIECE_BYTES {
-            self.inflate(PIECE_BYTES)?;
-        }
-        let (record_count, size) = loop {
-            let rest = (self.header.record_count, self.pending.len());
-            if self.decoder.is_none() && rest.1 <= PIECE_BYTES {
-                break rest;
-            }
+        let goal_bytes = self.goal_bytes();
+        let was_at_hand = self.decoder.is_none() || self.pending.len() >= goal_bytes;
+        let is_at_hand = was_at_hand || self.inflate(goal_bytes)?;
+        let rest = (self.header.record_count, self.pending.len());
+        let (record_count, size) = if !is_at_hand {
+            (0, 0)
+        } else if self.decoder.is_none() && rest.1 <= PIECE_BYTES {
+            rest
+        } else {
             match self.measure() {
-                (count, size) if (1..rest.0).contains(&count) => break (count, size),
-                _ if self.decoder.is_none() => break rest,
-                _ => self.inflate(rest.1.max(1))?,
+                // Reading has only just shown how large the next record is.
+                (0, _) if !was_at_hand => (0, 0),
+                (count, size) if (1..rest.0).contains(&count) => (count, size),
+                // These are the last records, or no records at all, as reading them will say.
+                _ => rest,
             }
         };
         self.header.record_count -= record_count;

@@ -16,7 +16,7 @@ use futures_util::{FutureExt, StreamExt};
 use super::records;
 use super::transaction::{Init, InitStep, Lapse, Phase, Transaction};
 use crate::cluster::Cluster;
-use crate::coordinator::{Charge, Coordinator, Quota, Tenure};
+use crate::coordinator::{Charge, Coordinator, Now, Quota, Tenure};
 use crate::model::{ApiError, ErrorCode, Excerpt, Offset, PartitionKey, Producer};
 use crate::runtime::{Pacer, Turn};
 
@@ -24,8 +24,6 @@ use crate::runtime::{Pacer, Turn};
 const PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LAST_RETRY: Duration = Duration::from_secs(1);
-/// Deadlines are wall-clock times, so they are looked at this often in case the clock has jumped.
-const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// Looking at every id for each of many close deadlines would cost more than this delay does.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(100);
 /// How many partitions one transaction talks to at once.
@@ -49,6 +47,9 @@ struct Slot {
     id: Rc<str>,
     turn: Turn,
     state: RefCell<Option<Transaction>>,
+    /// When it lapses: the stored time of day, and the uptime that this came to when it was first
+    /// seen. Only the uptime counts, so a step of the clock neither aborts it nor keeps it open.
+    deadline: Cell<Option<(i64, Duration)>>,
     /// The connection on which the current transaction began.
     opened_on: Cell<u64>,
     is_lapsing: Cell<bool>,
@@ -65,7 +66,16 @@ impl Slot {
         state.ok_or(ErrorCode::InvalidProducerIdMapping)
     }
 
-    fn set(&self, state: Option<Transaction>) {
+    fn due(&self) -> Option<Duration> {
+        self.deadline.get().map(|(_, uptime)| uptime)
+    }
+
+    fn set(&self, state: Option<Transaction>, now: Now) {
+        let deadline = |state: &Transaction| match self.deadline.get() {
+            Some(known @ (due_ms, _)) if due_ms == state.due_ms() => known,
+            _ => (state.due_ms(), now.uptime + state.time_left(now.wall_ms)),
+        };
+        self.deadline.set(state.as_ref().map(deadline));
         let partitions = state.as_ref().map_or(0, |state| state.partitions.len());
         let bytes = Self::bytes(&self.id, partitions);
         self.charge.borrow_mut().set(bytes);
@@ -91,7 +101,7 @@ impl Coordinator for TransactionCoordinator {
         let read = this.tenure.read(Offset(0), |_, record| {
             match records::read(record.key.unwrap_or_default(), record.value)? {
                 (id, None) => _ = this.slots.borrow_mut().remove(id),
-                (id, state) => this.slot(id).set(state),
+                (id, state) => this.slot(id).set(state, this.tenure.now()),
             }
             Ok(())
         });
@@ -238,13 +248,12 @@ impl TransactionCoordinator {
     }
 
     fn attend_to_lapses(self: &Rc<Self>) {
-        let (now_ms, mut started) = (self.now_ms(), 0);
+        let (now, mut started) = (self.tenure.now().uptime, 0);
         for slot in self.slots.borrow().values() {
-            let due_ms = slot.state.borrow().as_ref().map(Transaction::due_ms);
-            match due_ms.filter(|_| !slot.is_lapsing.get()) {
+            match slot.due().filter(|_| !slot.is_lapsing.get()) {
                 None => {}
-                Some(due_ms) if due_ms > now_ms => self.wake_at(due_ms),
-                Some(_) if started == LAPSES_PER_ROUND => return self.wake_at(now_ms),
+                Some(due) if due > now => self.tenure.wake_by(due),
+                Some(_) if started == LAPSES_PER_ROUND => return self.tenure.wake_by(now),
                 Some(_) => {
                     started += 1;
                     slot.is_lapsing.set(true);
@@ -261,8 +270,9 @@ impl TransactionCoordinator {
 
     async fn lapse(&self, slot: &Slot) -> Result<(), ErrorCode> {
         let _turn = slot.turn.take().await;
-        let state = slot.get();
-        match state.ok().and_then(|state| state.lapse(self.now_ms())) {
+        let now = self.tenure.now();
+        let state = slot.get().ok().filter(|_| slot.due() <= Some(now.uptime));
+        match state.map(|state| state.lapse(now.wall_ms)) {
             Some(Lapse::Abort(decided)) => {
                 let (id, timeout_ms) = (Excerpt(&slot.id), decided.timeout_ms);
                 tracing::info!("aborting the transaction of {id}: it is over {timeout_ms} ms old");
@@ -273,7 +283,7 @@ impl TransactionCoordinator {
             None => {}
         }
         slot.is_lapsing.set(false);
-        self.wake_at(slot.get().map_or(i64::MAX, |state| state.due_ms()));
+        self.wake_for(slot);
         Ok(())
     }
 
@@ -292,8 +302,8 @@ impl TransactionCoordinator {
         // harmless because the next transaction can't begin before a later write is durable.
         let record = records::write(&slot.id, Some(&finished));
         drop(self.tenure.append(&[record], None));
-        self.wake_at(finished.due_ms());
-        slot.set(Some(finished));
+        slot.set(Some(finished), self.tenure.now());
+        self.wake_for(slot);
         Ok(())
     }
 
@@ -350,19 +360,18 @@ impl TransactionCoordinator {
     async fn store(&self, slot: &Slot, next: Option<Transaction>) -> Result<(), ErrorCode> {
         let record = records::write(&slot.id, next.as_ref());
         self.tenure.append(&[record], None).await?;
-        let unfinished = |next: &&Transaction| matches!(next.phase, Phase::Ending { .. });
-        if let Some(next) = next.as_ref().filter(|next| !unfinished(next)) {
-            self.wake_at(next.due_ms());
+        let is_ending = matches!(&next, Some(next) if matches!(next.phase, Phase::Ending { .. }));
+        slot.set(next, self.tenure.now());
+        if !is_ending {
+            self.wake_for(slot);
         }
-        slot.set(next);
         Ok(())
     }
 
-    fn wake_at(&self, due_ms: i64) {
-        let now = self.tenure.now();
-        let wait_ms = u64::try_from(due_ms.saturating_sub(now.wall_ms)).unwrap_or(0);
-        let wait = LONGEST_SLEEP.min(Duration::from_millis(wait_ms));
-        self.tenure.wake_by(now.uptime + wait);
+    fn wake_for(&self, slot: &Slot) {
+        if let Some(due) = slot.due() {
+            self.tenure.wake_by(due);
+        }
     }
 
     fn known(&self, id: &str) -> Result<Rc<Slot>, ErrorCode> {
@@ -376,6 +385,7 @@ impl TransactionCoordinator {
                 id: id.into(),
                 turn: Turn::default(),
                 state: RefCell::default(),
+                deadline: Cell::default(),
                 opened_on: Cell::default(),
                 is_lapsing: Cell::default(),
                 charge: RefCell::new(self.quota.charge(Slot::bytes(id, 0))),

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use ErrorCode::{
     ConcurrentTransactions, InvalidProducerIdMapping, InvalidTransactionTimeout, InvalidTxnState,
     ProducerFenced,
@@ -137,7 +139,10 @@ fn an_outcome_may_be_repeated_and_never_reversed() {
         );
         assert_eq!(ending.end(epoch(0), !commit, 200), Err(InvalidTxnState));
         assert_eq!(ending.add(epoch(0), &[], 200), Err(ConcurrentTransactions));
-        assert_eq!(ending.lapse(200), Some(Lapse::Finish));
+        assert_eq!(
+            (ending.time_left(200), ending.lapse(200)),
+            (Duration::ZERO, Lapse::Finish)
+        );
         let ended = ending.finished(commit, 200);
         assert_eq!(ended.end(epoch(0), commit, 200), Ok(None));
         assert_eq!(ended.end(epoch(0), !commit, 200), Err(InvalidTxnState));
@@ -148,8 +153,10 @@ fn an_outcome_may_be_repeated_and_never_reversed() {
 
 #[test]
 fn a_transaction_that_times_out_is_aborted_and_its_producer_fenced() {
-    assert_eq!(ongoing().lapse(1_099), None);
-    let Some(Lapse::Abort(aborting)) = ongoing().lapse(1_100) else {
+    let left_ms = |now_ms| ongoing().time_left(now_ms).as_millis();
+    // The last is on a clock that has been set back by an hour.
+    assert_eq!([1_099, 1_100, -3_600_000].map(left_ms), [1, 0, 1_000]);
+    let Lapse::Abort(aborting) = ongoing().lapse(1_100) else {
         panic!("it is due");
     };
     let aborted = aborting.finished(false, 1_100);
@@ -158,7 +165,7 @@ fn a_transaction_that_times_out_is_aborted_and_its_producer_fenced() {
 
 #[test]
 fn a_producer_that_timed_out_gets_a_new_epoch_unless_another_has_taken_its_place() {
-    let Some(Lapse::Abort(aborting)) = ongoing().lapse(1_100) else {
+    let Lapse::Abort(aborting) = ongoing().lapse(1_100) else {
         panic!("it is due");
     };
     let (aborted, mut again) = (aborting.finished(false, 1_100), running(epoch(0)));
@@ -172,8 +179,8 @@ fn a_producer_that_timed_out_gets_a_new_epoch_unless_another_has_taken_its_place
 
 #[test]
 fn an_id_is_forgotten_after_a_week_without_use() {
-    assert_eq!(empty().lapse(604_799_999), None);
-    assert_eq!(empty().lapse(604_800_000), Some(Lapse::Forget));
+    assert_eq!(empty().time_left(0), Duration::from_millis(604_800_000));
+    assert_eq!(empty().lapse(604_800_000), Lapse::Forget);
 }
 
 #[test]

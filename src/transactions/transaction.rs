@@ -178,7 +178,7 @@ impl Transaction {
         next
     }
 
-    /// From when [`Transaction::lapse`] gives something.
+    /// The time of day at which it lapses.
     pub fn due_ms(&self) -> i64 {
         let started_ms = self.started_ms.unwrap_or(self.updated_ms);
         match self.phase {
@@ -188,12 +188,23 @@ impl Transaction {
         }
     }
 
-    pub fn lapse(&self, now_ms: i64) -> Option<Lapse> {
-        (self.due_ms() <= now_ms).then(|| match self.phase {
+    /// Until it lapses. That is never longer than its whole wait, whatever clock stamped it.
+    pub fn time_left(&self, now_ms: i64) -> Duration {
+        let whole_ms = match self.phase {
+            Phase::Ongoing => self.timeout_ms.into(),
+            _ => RETENTION_MS,
+        };
+        let left_ms = self.due_ms().saturating_sub(now_ms).min(whole_ms);
+        Duration::from_millis(left_ms.max(0) as u64)
+    }
+
+    /// What becomes of it once it has no time left.
+    pub fn lapse(&self, now_ms: i64) -> Lapse {
+        match self.phase {
             Phase::Ongoing => Lapse::Abort(self.fenced(Some(self.producer), now_ms)),
             Phase::Ending { .. } => Lapse::Finish,
             Phase::Empty | Phase::Ended { .. } => Lapse::Forget,
-        })
+        }
     }
 
     fn check(&self, producer: Producer) -> Result<(), ErrorCode> {

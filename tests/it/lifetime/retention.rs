@@ -67,3 +67,11 @@ fn a_rule_does_not_protect_its_survivors_from_retention() {
     }
     assert_eq!([seen(&lasting), seen(&expiring)], ["a0", "a1"]);
 }
+
+#[test]
+fn delete_records_works_under_an_empty_cleanup_policy() {
+    let (broker, topic) = start(&[("cleanup.policy", "")]);
+    send(&topic, events("a0 b1 c2"));
+    assert_eq!(delete_records(&broker, 2), Ok(2));
+    assert_eq!(seen(&topic), "c2");
+}
