@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use crate::cluster::Identity;
+use crate::cluster::{Identity, METADATA_LOG};
 use crate::model::BrokerConfig;
+use crate::partition::{directory_name, parse_directory_name};
 use crate::runtime::FileSystem;
+use crate::storage::witnesses_beside;
 
 /// Locked until it is dropped, or the process ends.
 pub struct DataDir {
@@ -49,11 +51,7 @@ impl DataDir {
                 .and_then(|identity| check_owner(identity, config).map(Some))
                 .map_err(|cause| anyhow!("{file:?} {cause}"))?,
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(unusable(error)),
-            Err(_)
-                if partitions
-                    .read_dir()
-                    .is_ok_and(|mut all| all.next().is_some()) =>
-            {
+            Err(_) if has_entries(&partitions) || has_entries(&witnesses_beside(&partitions)) => {
                 bail!(
                     "{path:?} has partitions but no identity file; \
                  restore that file, or give --data-dir an empty directory"
@@ -68,6 +66,9 @@ impl DataDir {
         };
         builder.create(&partitions).map_err(unusable)?;
         check_writable(&path).map_err(unusable)?;
+        if config.cluster.is_none() {
+            witness_lost_metadata(&partitions).map_err(unusable)?;
+        }
         // The directory's own name must be durable too, and so must any parent that was just made.
         lock.sync_all().map_err(unusable)?;
         for parent in path.ancestors().skip(1).flat_map(File::open) {
@@ -89,6 +90,25 @@ impl DataDir {
 
 pub fn partitions_in(data_dir: &Path) -> PathBuf {
     data_dir.join("partitions")
+}
+
+fn has_entries(dir: &Path) -> bool {
+    dir.read_dir().is_ok_and(|mut all| all.next().is_some())
+}
+
+/// A single node's partitions prove that it has had a metadata log, even one with no witness yet.
+fn witness_lost_metadata(partitions: &Path) -> io::Result<()> {
+    let name = directory_name(METADATA_LOG);
+    let is_partition = |entry: fs::DirEntry| {
+        let key = entry.file_name().to_str().and_then(parse_directory_name);
+        key.is_some_and(|key| key != METADATA_LOG)
+    };
+    if !has_entries(&partitions.join(&name)) && partitions.read_dir()?.flatten().any(is_partition) {
+        let witnesses = witnesses_beside(partitions);
+        fs::create_dir_all(&witnesses)?;
+        File::create(witnesses.join(name))?;
+    }
+    Ok(())
 }
 
 /// Without writing anything, since a broker must start on a full disk.

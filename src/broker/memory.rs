@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use crate::kafka::NetworkMemory;
 use crate::model::Limits;
+use crate::storage::room_for_logs;
 
 const MIB: usize = 1 << 20;
 /// The program, its stacks and its metadata.
@@ -11,12 +12,17 @@ const PROCESS_BYTES: usize = 20 * MIB;
 /// An executor's rings and channels, and the batch that it inflates.
 const SHARD_BYTES: usize = 4 * MIB;
 const LEAST_SHARE_BYTES: usize = 16 * MIB;
+/// An idle connection without TLS.
+const CONNECTION_BYTES: usize = 6 << 10;
+/// What a partition remembers of a producer, in a table that is at least half full.
+const PRODUCER_BYTES: usize = 320;
 
 /// What one shard gets.
 #[derive(Clone, Copy, Debug)]
 pub struct Shares {
     pub key_bytes: usize,
-    pub cache_bytes: usize,
+    /// For open partitions, their segments and their buffers. The cache has what they leave.
+    pub storage_bytes: usize,
     pub group_bytes: usize,
     pub transaction_bytes: usize,
     pub network: NetworkMemory,
@@ -25,8 +31,13 @@ pub struct Shares {
 }
 
 impl Shares {
-    /// Sets aside one largest request, and lowers `limits` if that would take over a fifth.
-    pub fn split(memory_bytes: u64, shards: usize, limits: &mut Limits) -> Result<Self> {
+    /// Sets aside one largest request, of a fifth at most, and lowers `limits` to what the shares hold.
+    pub fn split(
+        memory_bytes: u64,
+        shards: usize,
+        in_cluster: bool,
+        limits: &mut Limits,
+    ) -> Result<Self> {
         let memory = usize::try_from(memory_bytes).unwrap_or(usize::MAX);
         let fixed = PROCESS_BYTES + shards * SHARD_BYTES;
         let least = (fixed + shards * LEAST_SHARE_BYTES) * 5 / 4;
@@ -39,26 +50,29 @@ impl Shares {
         limits.max_inflated_bytes = limits.max_inflated_bytes.min(memory / 5);
         let oversize = limits.max_request_bytes.max(limits.max_inflated_bytes);
         let percent = (memory - fixed - oversize) / shards / 100;
-        // The last 6% is for connections and the allocator's slack.
-        Ok(Self {
-            key_bytes: 50 * percent,
-            peer_bytes: 0,
-            cache_bytes: 19 * percent,
+        // In a cluster, storage gives 8% to the peers and 6% to the state of Raft groups.
+        let (storage, peers) = if in_cluster { (19, 8) } else { (33, 0) };
+        let shares = Self {
+            key_bytes: 35 * percent,
+            storage_bytes: storage * percent,
+            peer_bytes: peers * percent,
             group_bytes: 4 * percent,
             transaction_bytes: 3 * percent,
             network: NetworkMemory {
                 bytes: 18 * percent,
             },
-        })
-    }
-
-    pub fn in_cluster(self) -> Self {
-        let peer_bytes = self.key_bytes / 5;
-        Self {
-            key_bytes: self.key_bytes - peer_bytes,
-            peer_bytes,
-            ..self
+        };
+        for (limit, on_each_shard) in [
+            (
+                &mut limits.max_partitions,
+                room_for_logs(shares.storage_bytes),
+            ),
+            (&mut limits.max_connections, 4 * percent / CONNECTION_BYTES),
+            (&mut limits.max_producers, 3 * percent / PRODUCER_BYTES),
+        ] {
+            *limit = (*limit).min(on_each_shard * shards);
         }
+        Ok(shares)
     }
 }
 
@@ -66,21 +80,38 @@ impl Shares {
 mod tests {
     use super::*;
 
+    fn split(mebibytes: usize, shards: usize, in_cluster: bool) -> (Shares, Limits) {
+        let mut limits = Limits::default();
+        let shares = Shares::split((mebibytes * MIB) as u64, shards, in_cluster, &mut limits);
+        (shares.unwrap(), limits)
+    }
+
     #[test]
-    fn the_shares_and_one_largest_request_fit_in_the_memory() {
+    fn the_shares_and_all_that_the_limits_allow_fit_in_the_memory() {
         for (mebibytes, shards) in [(50, 1), (128, 2), (512, 2), (1024, 16), (65_536, 64)] {
-            let (memory, mut limits) = (mebibytes * MIB, Limits::default());
-            let shares = Shares::split(memory as u64, shards, &mut limits).unwrap();
-            let each = shares.key_bytes + shares.cache_bytes + shares.network.bytes + SHARD_BYTES;
-            let each = each + shares.group_bytes + shares.transaction_bytes;
-            assert!(shards * each + limits.max_request_bytes + PROCESS_BYTES < memory);
-            assert_eq!(limits == Limits::default(), mebibytes >= 500);
+            for in_cluster in [false, true] {
+                let (shares, limits) = split(mebibytes, shards, in_cluster);
+                let each = shares.key_bytes + shares.storage_bytes + shares.network.bytes;
+                let each = each + shares.group_bytes + shares.transaction_bytes + shares.peer_bytes;
+                let counted = limits.max_connections * CONNECTION_BYTES
+                    + limits.max_producers * PRODUCER_BYTES;
+                let fixed = PROCESS_BYTES + shards * SHARD_BYTES + limits.max_request_bytes;
+                assert!(shards * each + counted + fixed <= mebibytes * MIB);
+            }
+        }
+    }
+
+    #[test]
+    fn limits_are_lowered_only_as_far_as_memory_needs() {
+        for in_cluster in [false, true] {
+            assert!((5_000..20_000).contains(&split(512, 2, in_cluster).1.max_partitions));
+            assert_eq!(split(4096, 8, in_cluster).1, Limits::default());
         }
     }
 
     #[test]
     fn too_little_memory_says_how_much_is_needed() {
-        let error = Shares::split(64 << 20, 2, &mut Limits::default()).unwrap_err();
+        let error = Shares::split(64 << 20, 2, false, &mut Limits::default()).unwrap_err();
         assert!(
             error.to_string().contains("need at least 75 MiB"),
             "{error}"

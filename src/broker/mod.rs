@@ -59,15 +59,18 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
         "there is no core to run on; check --cpus and --shards"
     );
     let asked = config.limits.clone();
-    let shares = Shares::split(config.memory_bytes, shards, &mut config.limits)?;
-    let shares = config
-        .cluster
-        .as_ref()
-        .map_or(shares, |_| shares.in_cluster());
+    let in_cluster = config.cluster.is_some();
+    let shares = Shares::split(config.memory_bytes, shards, in_cluster, &mut config.limits)?;
+    note_lowered_limits(&asked, &config.limits);
     let open_files = runtime::raise_open_file_limit().context("cannot read the file limit")?;
     // The other half is for segments, so that clients cannot keep the logs from being written.
-    config.limits.max_connections = config.limits.max_connections.min(open_files as usize / 2);
-    note_lowered_limits(&asked, &config.limits);
+    if config.limits.max_connections > open_files as usize / 2 {
+        config.limits.max_connections = open_files as usize / 2;
+        tracing::warn!(
+            max_connections = config.limits.max_connections,
+            "connections are limited to half of the open files allowed; raise `ulimit -n`"
+        );
+    }
 
     let keyring = Keyring::load(&config)?;
     let peer_tls = config.cluster.as_ref().map(load_peer_tls).transpose()?;
@@ -116,10 +119,22 @@ fn note_lowered_limits(asked: &Limits, limits: &Limits) {
             "a request and a batch are limited to a fifth of --memory"
         );
     }
-    if limits.max_connections < asked.max_connections {
-        tracing::warn!(
-            max_connections = limits.max_connections,
-            "connections are limited to half of the open files allowed; raise `ulimit -n`"
+    let lowered = |count: fn(&Limits) -> usize| Some(count(limits)).filter(|&it| it < count(asked));
+    let (max_partitions, max_connections, max_producers) = (
+        lowered(|it| it.max_partitions),
+        lowered(|it| it.max_connections),
+        lowered(|it| it.max_producers),
+    );
+    if max_partitions
+        .or(max_connections)
+        .or(max_producers)
+        .is_some()
+    {
+        tracing::info!(
+            max_partitions,
+            max_connections,
+            max_producers,
+            "these limits are lowered to what --memory holds"
         );
     }
 }
@@ -220,7 +235,7 @@ fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
         scheduler: shard.scheduler().clone(),
         disk: Rc::new(DirectDisk),
         root: partitions_in(&config.data_dir),
-        cache_bytes: shares.cache_bytes,
+        cache_bytes: shares.storage_bytes,
         key_bytes: shares.key_bytes,
         min_free_bytes: config.limits.min_free_bytes,
         max_producers: config.limits.max_producers.div_ceil(shard.count()),

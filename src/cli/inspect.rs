@@ -1,6 +1,7 @@
 //! `whittle inspect`: verifies, prints and repairs the data directory of a broker that is stopped.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -15,7 +16,7 @@ use crate::cluster::{Change, Identity, METADATA_LOG, TopicRecord, read_changes};
 use crate::model::{METADATA_TOPIC, Offset, PartitionKey, PartitionName, TopicId};
 use crate::partition::{Inspection, Resources, directory_name, parse_directory_name};
 use crate::runtime::{self, Shard};
-use crate::storage::{DirectDisk, Disk, ReadOnly};
+use crate::storage::{DirectDisk, Disk, ReadOnly, witnesses_beside};
 
 /// Where a repair keeps the files that it replaces.
 const ORIGINALS: &str = "originals";
@@ -162,10 +163,16 @@ impl Session {
     fn stored(&self) -> Result<Vec<PartitionKey>> {
         let root = partitions_in(&self.asked.data_dir);
         let mut keys = Vec::new();
-        for entry in fs::read_dir(&root).with_context(|| format!("cannot list {root:?}"))? {
-            keys.extend(entry?.file_name().to_str().and_then(parse_directory_name));
+        for folder in [witnesses_beside(&root), root] {
+            let names = names_in(&folder).with_context(|| format!("cannot list {folder:?}"))?;
+            keys.extend(
+                names
+                    .iter()
+                    .filter_map(|it| parse_directory_name(it.to_str()?)),
+            );
         }
-        keys.sort_by_cached_key(|key| (*key != METADATA_LOG, self.name(*key)));
+        keys.sort_by_cached_key(|key| (*key != METADATA_LOG, self.name(*key), *key));
+        keys.dedup();
         Ok(keys)
     }
 
@@ -285,8 +292,16 @@ impl Session {
         let (root, originals) = (partitions_in(data_dir), data_dir.join(ORIGINALS));
         let kept = originals.join(format!("{name}.{}", self.shard.scheduler().now_ms()));
         let keep = || {
-            fs::create_dir_all(&kept)?;
+            let sync = |dir: &Path| File::open(dir)?.sync_all();
+            let witnesses = witnesses_beside(&root);
+            [&kept, &root.join(&name)]
+                .into_iter()
+                .try_for_each(fs::create_dir_all)?;
             if is_moved {
+                if fs::exists(witnesses.join(&name))? {
+                    fs::remove_file(witnesses.join(&name))?;
+                    sync(&witnesses)?;
+                }
                 fs::rename(root.join(&name), &kept)?;
             } else {
                 for entry in fs::read_dir(root.join(&name))? {
@@ -294,12 +309,19 @@ impl Session {
                     fs::hard_link(entry.path(), kept.join(entry.file_name()))?;
                 }
             }
-            let sync = |dir: &Path| File::open(dir)?.sync_all();
             [&kept, &originals, &root, data_dir]
                 .into_iter()
                 .try_for_each(|dir| sync(dir))
         };
         keep().with_context(|| format!("cannot keep the old files in {kept:?}"))?;
         Ok(kept)
+    }
+}
+
+/// There are none in a folder that is missing.
+fn names_in(folder: &Path) -> io::Result<Vec<OsString>> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.map(|entry| Ok(entry?.file_name())).collect(),
     }
 }

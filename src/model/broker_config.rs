@@ -55,7 +55,7 @@ pub struct Endpoint {
     pub port: u16,
 }
 
-/// What one process takes on. Crossing a limit gets a refusal.
+/// What one process takes on. Crossing a limit gets a refusal. The start lowers those that memory cannot hold.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Limits {
     pub max_request_bytes: usize,

@@ -1,10 +1,12 @@
 //! Finds offsets by time and by leader epoch. A lookup by time answers only with a survivor.
 
+use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use super::Partition;
 use crate::model::{ApiError, LeaderEpoch, Offset};
-use crate::storage::StorageError;
+use crate::runtime::Pacer;
+use crate::storage::{StorageError, Summary};
 
 #[derive(Clone, Copy, Debug)]
 pub enum TimeQuery {
@@ -44,15 +46,20 @@ impl Partition {
         time: i64,
         readable: &Range<Offset>,
     ) -> Result<Found, StorageError> {
-        let segments = self.log.segments().to_vec();
-        let may_hold = |summary: crate::storage::Summary| {
-            summary.max_timestamp >= time && summary.end_offset > readable.start
+        let (mut from, mut pacer) = (readable.start, Pacer::new(self.shared.scheduler()));
+        let may_hold = |summary: Summary| summary.max_timestamp >= time;
+        // The list is searched anew each time, since a copy of it could be large.
+        let next = |from: Offset| {
+            let all = self.log.segments();
+            let rest = &all[all.partition_point(|it| it.summary().end_offset <= from)..];
+            rest.iter().find(|it| may_hold(it.summary())).cloned()
         };
-        for segment in segments
-            .iter()
-            .filter(|segment| may_hold(segment.summary()))
+        while from < readable.end
+            && let Some(segment) = next(from)
         {
-            let stretches = self.log.time_index(segment).await?;
+            from = segment.summary().end_offset;
+            pacer.pace().await;
+            let stretches = self.log.time_index(&segment).await?;
             for (offsets, _) in stretches.iter().filter(|&&(_, highest)| highest >= time) {
                 let mut first = None;
                 let note = |offset, timestamp| _ = first.get_or_insert((offset, timestamp));
@@ -71,14 +78,15 @@ impl Partition {
         &self,
         readable: &Range<Offset>,
     ) -> Result<Option<i64>, StorageError> {
-        let mut segments = self.log.segments().to_vec();
-        segments.sort_by_key(|segment| std::cmp::Reverse(segment.summary().max_timestamp));
-        let mut best = None;
-        for segment in segments {
-            if best >= Some(segment.summary().max_timestamp) {
-                break;
-            }
-            let mut stretches = self.log.time_index(&segment).await?;
+        // One search at a time has a copy of the list, and it sorts no more of it than it tries.
+        let _turn = self.log.searching.take().await;
+        let segments = self.log.segments().to_vec();
+        let bounds = segments.iter().map(|it| it.summary().max_timestamp);
+        let mut untried = BinaryHeap::from_iter(bounds.zip(0..));
+        let (mut best, mut pacer) = (None, Pacer::new(self.shared.scheduler()));
+        while let Some((_, n)) = untried.pop().filter(|(bound, _)| best < Some(*bound)) {
+            pacer.pace().await;
+            let mut stretches = self.log.time_index(&segments[n]).await?;
             stretches.sort_by_key(|&(_, highest)| std::cmp::Reverse(highest));
             for (offsets, highest) in stretches {
                 if best >= Some(highest) {

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::Partitions;
 use super::handle::{directory_name, parse_directory_name};
 use crate::model::PartitionKey;
-use crate::runtime::Turn;
-use crate::storage::{Context, StorageError};
+use crate::runtime::{Pacer, Turn};
+use crate::storage::{Context, StorageError, witnesses_beside};
 
 /// Ends the name of a directory that is being deleted.
 const CONDEMNED: &str = ".deleted";
@@ -26,12 +26,20 @@ pub struct Leavings {
 }
 
 impl Partitions {
-    /// Deletes the directories that a crash left behind when their topics were deleted.
+    /// Deletes the directories and witnesses that a crash left behind when their topics were deleted.
     pub async fn remove_strays(&self, is_known: impl Fn(PartitionKey) -> bool) {
         let store = &self.shared.store;
-        let names = store.list(&store.root).await;
-        let names = names.inspect_err(|error| tracing::warn!("{error}"));
-        for name in names.unwrap_or_default() {
+        let mut names = Vec::new();
+        for folder in [store.root.clone(), witnesses_beside(&store.root)] {
+            let listed = store.list(&folder).await;
+            let listed = listed.inspect_err(|error| tracing::warn!("{error}"));
+            names.extend(listed.unwrap_or_default());
+        }
+        names.sort();
+        names.dedup();
+        let mut pacer = Pacer::new(&store.scheduler);
+        for name in names {
+            pacer.pace().await;
             let condemned = name.strip_suffix(CONDEMNED).and_then(parse_directory_name);
             match (parse_directory_name(&name), condemned) {
                 (Some(key), _) if !is_known(key) => self.delete_files(key).await,
@@ -55,6 +63,7 @@ impl Partitions {
         if self.slots.borrow().contains_key(&key) {
             return Ok(());
         }
+        store.remove_witness(&dir).await?;
         match store.disk.rename(&dir, &condemned).await {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             // On a disk with no block left, freeing some comes first.

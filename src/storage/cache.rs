@@ -11,7 +11,7 @@ const OVERHEAD_BYTES: usize = 320;
 
 /// One budget for all the segments of a shard. The oldest chunk goes first.
 pub struct Cache {
-    limit_bytes: usize,
+    limit_bytes: Cell<usize>,
     size_bytes: Cell<usize>,
     arrivals: RefCell<VecDeque<Arrival>>,
 }
@@ -41,7 +41,7 @@ impl Chunk {
 impl Cache {
     pub fn new(limit_bytes: usize) -> Self {
         Self {
-            limit_bytes,
+            limit_bytes: Cell::new(limit_bytes),
             size_bytes: Cell::new(0),
             arrivals: RefCell::default(),
         }
@@ -57,18 +57,9 @@ impl Cache {
             return;
         };
         let cost_bytes = held_bytes + OVERHEAD_BYTES;
-        let mut arrivals = self.arrivals.borrow_mut();
-        let mut size_bytes = self.size_bytes.get() + cost_bytes;
-        while size_bytes > self.limit_bytes
-            && let Some(oldest) = arrivals.pop_front()
-        {
-            size_bytes -= oldest.cost_bytes;
-            if let Some(segment) = oldest.segment.upgrade() {
-                segment.chunks.borrow_mut().remove(oldest.position);
-            }
-        }
-        self.size_bytes.set(size_bytes);
-        arrivals.push_back(Arrival {
+        self.size_bytes.update(|size| size + cost_bytes);
+        self.evict();
+        self.arrivals.borrow_mut().push_back(Arrival {
             segment: Rc::downgrade(segment),
             position,
             cost_bytes,
@@ -78,6 +69,24 @@ impl Cache {
             first,
             frames,
         });
+    }
+
+    pub fn set_limit(&self, limit_bytes: usize) {
+        if limit_bytes < self.limit_bytes.replace(limit_bytes) {
+            self.evict();
+        }
+    }
+
+    fn evict(&self) {
+        let mut arrivals = self.arrivals.borrow_mut();
+        while self.size_bytes.get() > self.limit_bytes.get()
+            && let Some(oldest) = arrivals.pop_front()
+        {
+            self.size_bytes.update(|size| size - oldest.cost_bytes);
+            if let Some(segment) = oldest.segment.upgrade() {
+                segment.chunks.borrow_mut().remove(oldest.position);
+            }
+        }
     }
 }
 
@@ -104,6 +113,10 @@ impl Chunks {
         let replaced = |old: &&Chunk| old.end() <= new.end() || old.position == new.position;
         let count = self.0.range(from..).take_while(replaced).count();
         self.0.drain(from..from + count);
+        // Most segments have one chunk at most.
+        if self.0.capacity() == 0 {
+            self.0.reserve_exact(1);
+        }
         self.0.insert(from, new);
     }
 
@@ -111,7 +124,7 @@ impl Chunks {
         if let Ok(at) = self.0.binary_search_by_key(&position, |c| c.position) {
             self.0.remove(at);
         }
-        if self.0.len() < self.0.capacity() / 4 {
+        if self.0.len() <= self.0.capacity() / 4 {
             self.0.shrink_to(self.0.len() * 2);
         }
     }

@@ -5,12 +5,15 @@
 use std::path::Path;
 use std::rc::Rc;
 
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::log::TermStart;
+use super::memory::MANY_SEGMENTS;
 use super::segment::{MAX_COUNT, Stretch};
 use super::{Log, Segment, StorageError, Summary, Tip, blob};
 use crate::model::LogIndex;
+use crate::runtime::Pacer;
 
 pub const FILE_NAME: &str = "checkpoint";
 pub const MAGIC: blob::Magic = b"whit-ckp";
@@ -60,6 +63,7 @@ impl Log {
     /// Describes the log up to `applied`. Later entries are left to recovery's scan, since
     /// a new leader may yet replace them.
     pub fn draft(&self, applied: LogIndex) -> Draft {
+        self.charge();
         let state = self.state.borrow();
         let mut manifest = Manifest {
             tip: state.durable,
@@ -115,16 +119,31 @@ impl Log {
     /// One runs at a time, in the order of their drafts.
     pub async fn checkpoint(&self, draft: Draft, state: &[u8]) -> Result<(), StorageError> {
         self.create_dir().await?;
+        if draft.sealed.len() > MANY_SEGMENTS {
+            self.store.scheduler.pause().await;
+        }
         write(self, &draft.manifest, state).await?;
-        for segment in draft.retired {
-            segment.remove_files(&self.store).await?;
+        drop(draft.manifest);
+        for some in draft.retired.chunks(MANY_SEGMENTS) {
+            for segment in some {
+                segment.remove_retired_files(&self.store).await?;
+            }
+            let gone = FxHashSet::from_iter(some.iter().map(Rc::as_ptr));
             let retired = &mut self.state.borrow_mut().retired;
-            retired.retain(|other| !Rc::ptr_eq(other, &segment));
+            retired.retain(|other| !gone.contains(&Rc::as_ptr(other)));
         }
         self.store.measure_free_space();
-        for segment in draft.sealed {
-            if let Err(error) = segment.save_index(&self.store).await {
+        let mut pacer = Pacer::new(&self.store.scheduler);
+        for (n, segment) in (1..).zip(draft.sealed) {
+            let saved = match self.has_many_segments() {
+                true => segment.save_index_if_needed(&self.store).await,
+                false => segment.save_index(&self.store).await,
+            };
+            if let Err(error) = saved {
                 tracing::warn!(%error, "cannot save an index; it stays in memory");
+            }
+            if n % MANY_SEGMENTS == 0 {
+                pacer.pace().await;
             }
         }
         Ok(())

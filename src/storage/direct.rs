@@ -49,7 +49,11 @@ impl Disk for DirectDisk {
     fn list<'a>(&'a self, dir: &'a Path) -> Io<'a, Vec<String>> {
         blocking(dir, |dir| {
             let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-            fs::read_dir(dir)?.map(|entry| entry.map(name)).collect()
+            let names = fs::read_dir(dir)?.map(|entry| entry.map(name));
+            let mut names = names.collect::<io::Result<Vec<_>>>()?;
+            // The store wants them in order, and sorting many would hold the shard.
+            names.sort_unstable();
+            Ok(names)
         })
     }
 

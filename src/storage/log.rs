@@ -10,6 +10,7 @@ use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
+use super::memory::{MANY_SEGMENTS, WRITE_BYTES};
 use super::segment::SegmentId;
 use super::writer::Writer;
 use super::{Frame, FrameHeader, Segment, StorageError, Store};
@@ -55,7 +56,11 @@ pub struct Log {
     /// Notified when entries become durable, and when the log fails or closes.
     pub progress: Signal,
     pub(super) writing: Turn,
+    /// For a search that holds a copy of the list of segments.
+    pub searching: Turn,
     segment_bytes: Cell<u64>,
+    /// What its shard's memory counts for it.
+    pub(super) charged_segments: Cell<Option<usize>>,
 }
 
 #[derive(Default)]
@@ -73,6 +78,7 @@ pub(super) struct State {
     pub swept_through: LogIndex,
     pub last_generation: u64,
     pub has_dir: bool,
+    pub is_witnessed: bool,
     pub durable: Tip,
     pub accepted: Tip,
     pub queue: VecDeque<Frame>,
@@ -104,14 +110,18 @@ impl State {
 
 impl Log {
     pub(super) fn new(store: Rc<Store>, dir: PathBuf, state: State) -> Rc<Self> {
-        Rc::new(Self {
+        let log = Rc::new(Self {
             store,
             dir,
             state: RefCell::new(state),
             progress: Signal::default(),
             writing: Turn::default(),
+            searching: Turn::default(),
             segment_bytes: Cell::new(MAX_SEGMENT_BYTES),
-        })
+            charged_segments: Cell::new(None),
+        });
+        log.charge();
+        log
     }
 
     pub fn store(&self) -> &Rc<Store> {
@@ -160,8 +170,14 @@ impl Log {
         self.state.borrow().swept_through
     }
 
+    /// The size that was asked for, doubled for each [`MANY_SEGMENTS`] that the log has. It is the
+    /// largest while the shard has no room for more segments.
     pub fn segment_bytes(&self) -> u64 {
-        self.segment_bytes.get()
+        if self.is_crowded() {
+            return MAX_SEGMENT_BYTES;
+        }
+        let doublings = self.charged_segments.get().unwrap_or(0) / MANY_SEGMENTS;
+        (self.segment_bytes.get() << doublings.min(27)).min(MAX_SEGMENT_BYTES)
     }
 
     pub fn set_segment_bytes(&self, bytes: u64) {
@@ -188,12 +204,17 @@ impl Log {
     async fn flush(self: Rc<Self>) {
         while !self.state.borrow().queue.is_empty() {
             let _turn = self.writing.take().await;
-            match self.write_queued().await {
+            let _room = self.store.memory.writes.reserve(WRITE_BYTES).await;
+            // Boxed, so that a log that waits for room holds little.
+            match Box::pin(self.write_queued()).await {
                 Ok(()) => self.progress.notify(),
                 Err(error) => self.fail(error),
             }
         }
-        self.state.borrow_mut().is_flushing = false;
+        let mut state = self.state.borrow_mut();
+        state.is_flushing = false;
+        state.queue = VecDeque::new();
+        drop(state);
         self.progress.notify();
     }
 
@@ -218,11 +239,18 @@ impl Log {
             .await?;
         let took = self.store.scheduler.uptime() - started;
         self.store.stats.write_latency.record(took);
+        // A log that was cut back to nothing has lost its witness.
+        self.state.borrow_mut().is_witnessed &= first.index > LogIndex(1);
+        if !self.state.borrow().is_witnessed {
+            Box::pin(self.be_witnessed()).await?;
+        }
 
-        let mut state = self.state.borrow_mut();
         if writer.segment.summary().is_empty() {
+            let mut state = self.state.borrow_mut();
             state.segments.push(writer.segment.clone());
             state.last_is_open = true;
+            drop(state);
+            self.charge();
         }
         writer.segment.extend(&written.frames);
         let cache = &self.store.cache;
@@ -232,6 +260,7 @@ impl Log {
             written.frames,
             written.held_bytes,
         );
+        let mut state = self.state.borrow_mut();
         state.durable = Tip::after(&last);
         state.writer = Some(writer);
         state.was_used = true;

@@ -99,6 +99,12 @@ impl<'a> Mending<'a> {
         self.end_segment().await?;
         self.manifest.applied = applied;
         self.manifest.last_generation = self.log.state.borrow().last_generation;
-        checkpoint::write(self.log, &self.manifest, state).await
+        let Log { store, dir, .. } = self.log;
+        store.create_dir(dir).await?;
+        checkpoint::write(self.log, &self.manifest, state).await?;
+        if self.manifest.tip.index == LogIndex(0) {
+            store.remove_witness(dir).await?;
+        }
+        Ok(())
     }
 }

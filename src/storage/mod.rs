@@ -3,6 +3,8 @@
 //! All I/O goes through [`Disk`], so a simulation can stand in for the real one.
 //! `docs/format.md` describes the files.
 
+#[cfg(test)]
+mod bench;
 pub mod blob;
 mod cache;
 mod checkpoint;
@@ -15,6 +17,7 @@ mod frame;
 pub mod fuzz;
 mod lent;
 mod log;
+mod memory;
 mod mend;
 mod read;
 mod read_only;
@@ -25,6 +28,7 @@ mod scan;
 mod segment;
 mod store;
 mod survey;
+mod witness;
 mod writer;
 
 pub use courtesy::Courtesy;
@@ -35,6 +39,7 @@ pub use disk::{Access, Aligned, BLOCK, Disk, File};
 pub use error::{Context, StorageError};
 pub use frame::{Frame, FrameHeader, Frames, StoredFrame};
 pub use log::{Log, TermStart, Tip};
+pub use memory::room_for_logs;
 pub use mend::Mending;
 pub use read::Seek;
 pub use read_only::ReadOnly;
@@ -42,3 +47,4 @@ pub use rewrite::Rewrite;
 pub use segment::{Segment, Summary};
 pub use store::Store;
 pub use survey::Survey;
+pub use witness::witnesses_beside;

@@ -74,7 +74,7 @@ impl Log {
             };
             let mut disk_bytes = if was_cached { 0 } else { frames.size_bytes() };
             if want_bytes >= MAX_READ_BYTES / 2 && self.read_ahead(segment, end) {
-                disk_bytes += MAX_READ_BYTES;
+                disk_bytes += self.store.memory.read_bytes();
             }
             return Ok((frames, disk_bytes));
         }
@@ -150,6 +150,7 @@ impl Log {
         want_bytes: usize,
     ) -> Result<(Frames, u64), StorageError> {
         self.note_use(segment);
+        let want_bytes = want_bytes.min(self.store.memory.read_bytes());
         let _turn = segment.loading.take().await;
         if let Some(found) = segment.chunks.borrow().find(seek) {
             return Ok(found);
@@ -191,7 +192,7 @@ impl Log {
             let _turn = segment.loading.take().await;
             let stretches = segment.stretches.borrow().clone();
             if let Some(stretches) = stretches.filter(|_| is_missing(&segment, position)) {
-                let range = extent(&segment, &stretches, position, MAX_READ_BYTES);
+                let range = extent(&segment, &stretches, position, store.memory.read_bytes());
                 // The reader who needs these frames will meet the same error, and report it.
                 read_range(&store, &segment, range).await.ok();
             }
@@ -228,6 +229,7 @@ async fn read_range(
     range: Range<u64>,
 ) -> Result<Frames, StorageError> {
     let length = (range.end - range.start) as usize;
+    let _room = store.memory.reads.reserve(length).await;
     let file = segment.file(store).await?;
     let started = store.scheduler.uptime();
     let mut bytes = file

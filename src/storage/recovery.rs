@@ -8,9 +8,12 @@ use std::rc::Rc;
 
 use super::checkpoint::{self, Manifest};
 use super::log::State;
+use super::memory::MANY_SEGMENTS;
 use super::scan::Scanner;
 use super::segment::{self, FIRST_FRAME, SegmentId};
 use super::{Access, BLOCK, Context, File, Log, Segment, StorageError, Store, Summary, blob};
+use crate::model::LogIndex;
+use crate::runtime::Pacer;
 
 impl Log {
     /// Gives the log, and the state in its checkpoint if it has one.
@@ -25,22 +28,29 @@ impl Log {
                 .map(|(m, state)| (m, Some(state)))?,
             false => (Manifest::default(), None),
         };
-        let files = names
-            .iter()
-            .filter_map(|name| Some((SegmentId::parse(name)?, name)));
-        if saved.is_none() && files.clone().any(|(id, _)| id.generation > 0) {
+        let has_dir = !names.is_empty();
+        let (mut files, mut pacer) = (Vec::new(), Pacer::new(&store.scheduler));
+        for (n, name) in (1..).zip(names) {
+            files.extend(SegmentId::parse(&name).map(|id| (id, name)));
+            if n % MANY_SEGMENTS == 0 {
+                pacer.pace().await;
+            }
+        }
+        if saved.is_none() && files.iter().any(|(id, _)| id.generation > 0) {
             // The first sweep follows a checkpoint, so these are not the leavings of a crash.
             let path = dir.join(checkpoint::FILE_NAME);
             return Err(StorageError::damaged(&path, 0, "the file is missing"));
         }
+        let segments = files.iter().filter(|(_, name)| name.ends_with(".seg"));
+        if let (Some(first), None) = (manifest.segments.first(), segments.clone().next()) {
+            let path = dir.join(first.id.file_name());
+            return Err(StorageError::damaged(&path, 0, "the file is missing"));
+        }
         let is_newer = |id: &SegmentId| id.generation == 0 && id.first_index > manifest.tip.index;
-        let newer = files
-            .clone()
-            .filter(|(id, name)| is_newer(id) && name.ends_with(".seg"));
-        let newer: Vec<_> = newer.map(|(id, _)| id).collect();
+        let newer: Vec<_> = segments.map(|(id, _)| *id).filter(is_newer).collect();
 
         let applied = manifest.applied;
-        let mut recovery = Recovery::new(&store, &dir, manifest);
+        let mut recovery = Recovery::new(&store, &dir, manifest, &mut pacer).await;
         let mut tail = match recovery.state.open_segment().cloned() {
             Some(open) => Some(recovery.scan_listed(open).await?),
             None => None,
@@ -52,26 +62,39 @@ impl Log {
         if recovery.state.accepted.index < applied {
             return Err(recovery.lost_frames(&tail));
         }
+        let has_frames = recovery.state.accepted.index > LogIndex(0);
+        let is_witnessed = store.has_witness(&dir).await?;
+        if is_witnessed && !has_frames {
+            let cause = "the log has had entries, and none is left";
+            return Err(StorageError::damaged(&dir, 0, cause));
+        }
         if let Some(tail) = tail {
-            tail.cut_off_torn_write().await?;
+            tail.cut_off_torn_write(&store).await?;
         }
 
         let mut state = recovery.state;
         let mut kept: Vec<_> = state.segments.iter().map(|s| s.summary().id).collect();
         kept.sort();
-        let strays = files.filter(|(id, _)| kept.binary_search(id).is_err());
-        let strays: Vec<_> = strays.map(|(_, name)| dir.join(name)).collect();
-        if !names.is_empty() {
+        if has_dir {
             // After `kill -9` we may be seeing a rename or a new file that a power cut would undo.
             store.sync_dir(&dir).await?;
         }
-        for stray in &strays {
-            store.remove(stray).await?;
+        let mut had_strays = false;
+        for (n, (id, name)) in (1..).zip(files) {
+            if kept.binary_search(&id).is_err() {
+                store.remove(&dir.join(name)).await?;
+                had_strays = true;
+            }
+            if n % MANY_SEGMENTS == 0 {
+                pacer.pace().await;
+            }
         }
-        if !strays.is_empty() {
+        if had_strays {
             store.sync_dir(&dir).await?;
         }
-        state.has_dir = !names.is_empty();
+        // If the disk is full or read-only the log still opens, and its next write tries again.
+        state.is_witnessed = is_witnessed || has_frames && store.add_witness(&dir).await.is_ok();
+        state.has_dir = has_dir;
         state.durable = state.accepted;
         Ok((Self::new(store, dir, state), saved))
     }
@@ -93,14 +116,23 @@ struct Tail {
 }
 
 impl<'a> Recovery<'a> {
-    fn new(store: &'a Store, dir: &'a Path, mut manifest: Manifest) -> Self {
+    async fn new(
+        store: &'a Store,
+        dir: &'a Path,
+        mut manifest: Manifest,
+        pacer: &mut Pacer,
+    ) -> Self {
         let last_is_open = manifest.open_stretches.is_some();
         let last = manifest.segments.pop();
         let last = last.map(|summary| Segment::new(dir, summary, manifest.open_stretches));
-        let sealed = manifest.segments.into_iter();
-        let sealed = sealed.map(|summary| Segment::new(dir, summary, None));
+        let mut segments = Vec::new();
+        for some in manifest.segments.chunks(MANY_SEGMENTS) {
+            segments.extend(some.iter().map(|&summary| Segment::new(dir, summary, None)));
+            pacer.pace().await;
+        }
+        segments.extend(last);
         let state = State {
-            segments: sealed.chain(last).collect(),
+            segments,
             last_is_open,
             terms: manifest.terms,
             swept_through: manifest.swept_through,
@@ -138,7 +170,7 @@ impl<'a> Recovery<'a> {
         let segment = Segment::new(self.dir, Summary::empty(id, salt), Some(Vec::new()));
         let tail = self.scan(segment.clone(), file).await?;
         if segment.summary().size_bytes == FIRST_FRAME {
-            tail.rule_out_damage().await?;
+            tail.rule_out_damage(self.store).await?;
             return Ok(None);
         }
         self.state.segments.push(segment);
@@ -163,6 +195,7 @@ impl<'a> Recovery<'a> {
             ));
         }
         let mut scanner = Scanner::new(file.clone(), &segment.path, salt, size_bytes..file_size);
+        scanner.max_read_bytes = self.store.memory.read_bytes();
         while let Some(frames) = scanner.next().await? {
             let position = segment.summary().size_bytes;
             for frame in frames.headers() {
@@ -200,10 +233,11 @@ impl<'a> Recovery<'a> {
 
 impl Tail {
     /// Fails if any later frame was written when the first unreadable one was durable already.
-    async fn rule_out_damage(&self) -> Result<(), StorageError> {
+    async fn rule_out_damage(&self, store: &Store) -> Result<(), StorageError> {
         let (summary, path) = (self.segment.summary(), &self.segment.path);
         let rest = summary.size_bytes..self.file_size;
         let mut scanner = Scanner::new(self.file.clone(), path, summary.salt, rest);
+        scanner.max_read_bytes = store.memory.read_bytes();
         while let Some(later) = scanner.skip_to_next_header().await? {
             if later.durable_index > summary.last_index {
                 let cause = "a frame that was durable does not match its CRC";
@@ -213,7 +247,7 @@ impl Tail {
         Ok(())
     }
 
-    async fn cut_off_torn_write(self) -> Result<(), StorageError> {
+    async fn cut_off_torn_write(self, store: &Store) -> Result<(), StorageError> {
         let (size, path) = (self.segment.summary().size_bytes, &self.segment.path);
         let spare = (self.file_size - size) as usize;
         let is_tidy = spare < BLOCK && {
@@ -221,7 +255,7 @@ impl Tail {
             padding.iter().all(|&byte| byte == 0)
         };
         if !is_tidy {
-            self.rule_out_damage().await?;
+            self.rule_out_damage(store).await?;
             self.file.truncate(size).await.on("truncate", path)?;
         }
         // After `kill -9`, frames that can be read may still be on their way to the medium.

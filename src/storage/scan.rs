@@ -19,6 +19,8 @@ pub struct Scanner<'a> {
     /// What has not been given out yet.
     pub rest: Range<u64>,
     read_bytes: usize,
+    /// Reads grow to this size, or to that of a frame.
+    pub max_read_bytes: usize,
     /// The size of the allocation behind the frames last given.
     pub last_read_bytes: usize,
 }
@@ -31,6 +33,7 @@ impl<'a> Scanner<'a> {
             salt,
             rest,
             read_bytes: FIRST_READ_BYTES,
+            max_read_bytes: READ_BYTES,
             last_read_bytes: 0,
         }
     }
@@ -45,7 +48,7 @@ impl<'a> Scanner<'a> {
             bytes = self.read(first.size_bytes()).await?;
         }
         self.read_bytes = (bytes.len() * 4)
-            .min(READ_BYTES)
+            .min(self.max_read_bytes)
             .max(first.size_bytes() + BLOCK);
         self.last_read_bytes = bytes.len();
         let frames = Frames::take_checked(&mut bytes, self.salt);
@@ -68,7 +71,7 @@ impl<'a> Scanner<'a> {
                 return Ok(Some(header));
             }
             self.rest.start += places as u64;
-            self.read_bytes = READ_BYTES;
+            self.read_bytes = self.max_read_bytes;
         }
     }
 

@@ -117,6 +117,18 @@ impl Summary {
             && stretches.is_sorted_by(|a, b| a.position < b.position)
     }
 
+    /// The index of a segment so small that it has one stretch.
+    fn only_stretch(&self) -> Option<Stretch> {
+        (self.size_bytes <= FIRST_FRAME + STRETCH_BYTES).then_some(Stretch {
+            position: FIRST_FRAME,
+            first_index: self.id.first_index,
+            base_offset: self.base_offset,
+            first_append_ms: self.first_append_ms,
+            max_timestamp: self.max_timestamp,
+            record_count: self.record_count,
+        })
+    }
+
     /// Accounts for frames that follow the last.
     fn extend(&mut self, stretches: &mut Vec<Stretch>, frames: &Frames) {
         for frame in frames.headers() {
@@ -244,6 +256,9 @@ impl Segment {
             Ok((salt, stretches)) if salt == summary.salt && summary.is_indexed_by(&stretches) => {
                 stretches
             }
+            Err(error) if error.is_not_found() && summary.only_stretch().is_some() => {
+                Vec::from_iter(summary.only_stretch())
+            }
             _ => {
                 let stretches = self.rebuild_index(store).await?;
                 tracing::warn!(path = ?self.index_path(), "rebuilt a missing or damaged index");
@@ -287,7 +302,27 @@ impl Segment {
         Ok(())
     }
 
+    /// As [`Self::save_index`], but writes no file if the summary says all that it would.
+    pub(super) async fn save_index_if_needed(&self, store: &Store) -> Result<(), StorageError> {
+        if self.summary().only_stretch().is_some() && !self.index_saved.replace(true) {
+            self.release();
+        }
+        self.save_index(store).await
+    }
+
+    /// For a segment that is cut off the end of its log. Without the first, the log is new again.
     pub(super) async fn remove_files(&self, store: &Store) -> Result<(), StorageError> {
+        let id = self.summary().id;
+        if (id.first_index, id.generation) == (LogIndex(1), 0)
+            && let Some(dir) = self.path.parent()
+        {
+            store.remove_witness(dir).await?;
+        }
+        self.remove_retired_files(store).await
+    }
+
+    /// For a segment whose entries a checkpoint accounts for without it.
+    pub(super) async fn remove_retired_files(&self, store: &Store) -> Result<(), StorageError> {
         self.file.take();
         store.remove(&self.index_path()).await?;
         store.remove(&self.path).await

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use super::cache::Cache;
 use super::courtesy::Traffic;
+use super::memory::Memory;
 use super::{Access, Context, Disk, File, StorageError};
 use crate::model::FormatLevel;
 use crate::runtime::{Counter, Histogram, Scheduler};
@@ -16,6 +17,8 @@ pub struct Store {
     pub disk: Rc<dyn Disk>,
     /// The directory that holds the logs' directories.
     pub root: PathBuf,
+    pub(super) has_witness_folder: Cell<bool>,
+    pub(super) memory: Memory,
     pub(super) cache: Cache,
     pub(super) reads_ahead: Cell<usize>,
     /// Appended to some log, and not written yet.
@@ -37,17 +40,21 @@ pub struct DiskStats {
 }
 
 impl Store {
+    /// `memory_bytes` is for the open logs, their buffers and the cache.
     pub fn new(
         scheduler: Rc<dyn Scheduler>,
         disk: Rc<dyn Disk>,
         root: PathBuf,
-        cache_bytes: usize,
+        memory_bytes: usize,
     ) -> Rc<Self> {
+        let memory = Memory::new(memory_bytes);
         let store = Rc::new(Self {
             scheduler,
             disk,
             root,
-            cache: Cache::new(cache_bytes),
+            has_witness_folder: Cell::new(false),
+            cache: Cache::new(memory.cache_bytes()),
+            memory,
             reads_ahead: Cell::new(0),
             queued_bytes: Cell::new(0),
             traffic: Traffic::default(),

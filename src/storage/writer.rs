@@ -28,7 +28,7 @@ pub struct Writer {
     pub segment: Rc<Segment>,
     file: Rc<dyn File>,
     /// The used part of the last block, which the next write repeats.
-    tail: Vec<u8>,
+    tail: Box<[u8]>,
     allocated_bytes: u64,
     /// The blocks below this have been written at least once.
     written_bytes: u64,
@@ -81,7 +81,7 @@ impl Writer {
         Self {
             segment,
             file,
-            tail,
+            tail: tail.into(),
             allocated_bytes: size,
             written_bytes: size,
             small_writes: 0,
@@ -108,6 +108,11 @@ impl Writer {
             true => MIN_ZERO_BYTES + store.scheduler.random() as usize % ZERO_SPREAD_BYTES,
             false => 0,
         };
+        // The zeros only save time, so they leave half of the room to other writes.
+        let writes = &store.memory.writes;
+        let has_room = zero_ahead && writes.used() + zero_bytes <= writes.capacity() / 2;
+        let zeros = has_room.then(|| writes.charge(zero_bytes));
+        let zero_bytes = zeros.as_ref().map_or(0, |zeros| zeros.bytes());
         let size = (used.end + zero_bytes).next_multiple_of(BLOCK);
         let end = start + size as u64;
         self.allocate(store, end).await?;
@@ -124,9 +129,7 @@ impl Writer {
         let bytes = bytes.on("write", &self.segment.path)?;
         store.stats.written_bytes.add(size as u64);
         self.written_bytes = self.written_bytes.max(end);
-        self.tail.clear();
-        self.tail
-            .extend_from_slice(&bytes[used.end - used.end % BLOCK..used.end]);
+        self.tail = bytes[used.end - used.end % BLOCK..used.end].into();
         let (frames, held_bytes) = match is_small {
             true => (Bytes::copy_from_slice(&bytes[used]), new_bytes),
             false => (bytes.slice(used), size),

@@ -304,3 +304,71 @@ fn a_damaged_replica_is_copied_again_from_the_others() {
     });
     cluster.in_sync("t", &[1, 2, 3]);
 }
+
+#[test]
+fn a_partition_whose_files_are_gone_is_damaged_until_a_repair_accepts_the_loss() {
+    let mut broker = Broker::start();
+    for topic in ["gone", "emptied", "cut", "spared", "unused"] {
+        broker.connect().create_topic(topic, 1, &[]);
+    }
+    let lost = ["gone", "emptied", "cut"];
+    for topic in lost.into_iter().chain(["spared"]) {
+        send_each(&broker, topic, &format!("in-{topic}"));
+    }
+    broker.kill();
+    let [gone, emptied, cut] = lost.map(|topic| find(&broker, &format!("in-{topic}")).unwrap().0);
+    fs::remove_dir_all(gone.parent().unwrap()).unwrap();
+    fs::remove_dir_all(emptied.parent().unwrap()).unwrap();
+    fs::create_dir(emptied.parent().unwrap()).unwrap();
+    fs::rename(&cut, cut.with_extension("other")).unwrap();
+
+    let produce = |broker: &Broker, topic| {
+        let answer = broker.connect().produce(topic, RawBatch::of(&["v"]).seal());
+        (answer.error_code, answer.base_offset)
+    };
+    broker.restart();
+    let refused = (ResponseError::KafkaStorageError.code(), -1);
+    assert_eq!(lost.map(|topic| produce(&broker, topic)), [refused; 3]);
+    assert_eq!(produce(&broker, "spared"), (0, 1));
+    assert_eq!(produce(&broker, "unused"), (0, 0));
+    assert_eq!(broker.metric("whittle_partitions_damaged", ""), 3.0);
+    broker.stop();
+
+    let report = [
+        "gone-0: DAMAGED",
+        "none is left",
+        "spared-0: sound",
+        "3 of 6",
+    ];
+    expect(inspect(&broker, ""), false, &report);
+    let loss = ["offsets start again at 0", "Repaired gone-0"];
+    expect(inspect(&broker, "--repair --yes"), true, &loss);
+    expect(inspect(&broker, ""), true, &["6 partition(s) are sound"]);
+    broker.restart();
+    assert_eq!(lost.map(|topic| produce(&broker, topic)), [(0, 0); 3]);
+}
+
+#[test]
+fn a_missing_metadata_log_stops_the_start_with_or_without_its_witness() {
+    for has_witnesses in [true, false] {
+        let mut broker = Broker::start();
+        broker.connect().create_topic("t", 1, &[]);
+        send_each(&broker, "t", "precious");
+        broker.stop();
+        fs::remove_dir_all(find(&broker, "topic/t").unwrap().0.parent().unwrap()).unwrap();
+        if !has_witnesses {
+            fs::remove_dir_all(broker.data_dir().join("witnesses")).unwrap();
+        }
+        eventually("the start fails on the metadata log", || {
+            let output = broker.command().output().unwrap();
+            let text = [output.stdout, output.stderr].concat();
+            !output.status.success() && String::from_utf8_lossy(&text).contains("none is left")
+        });
+        expect(inspect(&broker, ""), false, &["metadata-0: DAMAGED"]);
+        let moved = ["No topic has the files"];
+        expect(inspect(&broker, "--repair --yes"), true, &moved);
+        broker.restart();
+        assert_eq!(broker.connect().create_topic("t", 1, &[]).error_code, 0);
+        assert_eq!(find(&broker, "precious"), None);
+    }
+}

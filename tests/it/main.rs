@@ -10,6 +10,7 @@ mod fetch;
 mod groups;
 mod lifetime;
 mod log;
+mod many;
 mod operations;
 mod order;
 mod overload;

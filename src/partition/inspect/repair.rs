@@ -37,6 +37,9 @@ impl Inspection {
     pub fn losses(&self) -> Vec<String> {
         let state = self.saved_state().map(|(state, _)| state);
         let mut losses = Vec::new();
+        if self.survey.tip.index == LogIndex(0) && self.holes().is_empty() {
+            return vec!["all its records are lost, and its offsets start again at 0".into()];
+        }
         for hole in self.holes() {
             let liveness = state.as_ref().map(|state| state.lifetimes.liveness());
             let live = liveness.map_or((hole.end - hole.start) as u64, |it| {

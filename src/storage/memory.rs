@@ -1,0 +1,153 @@
+//! How one shard's logs share its memory for storage.
+//!
+//! Open logs, their lists of segments and the buffers of calls in flight come first, and the cache
+//! has what they leave. So a shard with few partitions has a large cache.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use super::Log;
+use super::read::MAX_READ_BYTES;
+use crate::runtime::Budget;
+
+/// An idle partition, with its first segment and its writer.
+const LOG_BYTES: usize = 9 << 10;
+/// A segment, with its place in a checkpoint that is being written.
+const SEGMENT_BYTES: usize = 1 << 10;
+/// A write's state and padding. Its frames are paid for by the requests that wait for it.
+pub const WRITE_BYTES: usize = 16 << 10;
+/// From this many segments on, a log makes larger ones and merges more.
+pub const MANY_SEGMENTS: usize = 1024;
+/// So many partitions recover at once, and each holds one read.
+const READERS: usize = 32;
+
+pub struct Memory {
+    size_bytes: usize,
+    logs: Cell<usize>,
+    /// Those beyond the first of each log.
+    segments: Cell<usize>,
+    pub reads: Rc<Budget>,
+    pub writes: Rc<Budget>,
+}
+
+/// How many partitions fit in a shard's memory for storage.
+pub fn room_for_logs(size_bytes: usize) -> usize {
+    size_bytes / 4 * 3 / LOG_BYTES
+}
+
+impl Memory {
+    pub fn new(size_bytes: usize) -> Self {
+        let buffer_bytes = (size_bytes / 16).max(1 << 20);
+        Self {
+            size_bytes,
+            logs: Cell::new(0),
+            segments: Cell::new(0),
+            reads: Budget::new(buffer_bytes),
+            writes: Budget::new(buffer_bytes),
+        }
+    }
+
+    /// Stored data may hold more logs and segments than there is room for, and must still be served.
+    pub fn cache_bytes(&self) -> usize {
+        let lists = self.logs.get() * LOG_BYTES + self.segments.get() * SEGMENT_BYTES;
+        let left = (self.size_bytes / 8 * 7).saturating_sub(lists);
+        left.max(self.size_bytes / 16)
+    }
+
+    /// The most that a read asks for, unless one frame is larger.
+    pub fn read_bytes(&self) -> usize {
+        (self.size_bytes / 2 / READERS).clamp(128 << 10, MAX_READ_BYTES)
+    }
+
+    /// Whether the lists of segments have used up their sixteenth.
+    pub fn is_crowded(&self) -> bool {
+        self.segments.get() > (self.size_bytes / 16 / SEGMENT_BYTES).max(MANY_SEGMENTS)
+    }
+}
+
+impl Log {
+    /// Whether it should have fewer segments than its topic's configs would give it.
+    pub fn has_many_segments(&self) -> bool {
+        self.charged_segments.get() >= Some(MANY_SEGMENTS) || self.is_crowded()
+    }
+
+    /// Whether its shard has no room for more segments.
+    pub fn is_crowded(&self) -> bool {
+        self.store.memory.is_crowded()
+    }
+
+    /// Brings the shard's count up to date with this log.
+    pub(super) fn charge(&self) {
+        let count = self.segments().len().saturating_sub(1);
+        self.set_charge(Some(count));
+    }
+
+    fn set_charge(&self, segments: Option<usize>) {
+        let (memory, old) = (&self.store.memory, self.charged_segments.replace(segments));
+        let (logs, old_logs) = (usize::from(segments.is_some()), usize::from(old.is_some()));
+        memory.logs.update(|all| all + logs - old_logs);
+        (memory.segments).update(|all| all + segments.unwrap_or(0) - old.unwrap_or(0));
+        self.store.cache.set_limit(memory.cache_bytes());
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.set_charge(None);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simulation::World;
+    use crate::storage::bench::{Bench, DIR};
+
+    #[test]
+    fn the_cache_gives_way_to_open_logs_and_gets_their_memory_back() {
+        let world = World::new(1);
+        let bench = Bench::new(&world);
+        let log = bench.open().unwrap();
+        let fill = || {
+            (0..40).for_each(|_| bench.write(&log, 30_000));
+            bench.store.cached_bytes()
+        };
+        let alone = fill();
+        assert!(alone > Bench::MEMORY_BYTES * 3 / 4);
+        let count = room_for_logs(Bench::MEMORY_BYTES);
+        let others = Vec::from_iter((0..count).map(|n| bench.open_in(&format!("{DIR}{n}"))));
+        assert!(bench.store.cached_bytes() + count * LOG_BYTES < Bench::MEMORY_BYTES);
+        drop(others);
+        assert_eq!(fill(), alone);
+    }
+
+    #[test]
+    fn a_log_with_many_segments_makes_larger_ones() {
+        let world = World::new(1);
+        let bench = Bench::new(&world);
+        let log = bench.open().unwrap();
+        log.set_segment_bytes(1);
+        (0..3 * MANY_SEGMENTS).for_each(|_| bench.append(&log, 1));
+        bench.flush(&log);
+        assert!((MANY_SEGMENTS..MANY_SEGMENTS + 4).contains(&log.segments().len()));
+    }
+
+    #[test]
+    fn only_so_many_logs_write_at_once() {
+        let world = World::new(1);
+        let bench = Bench::new(&world);
+        let logs = Vec::from_iter((0..200).map(|n| bench.open_in(&format!("{DIR}{n}")).unwrap()));
+        logs.iter().for_each(|log| bench.append(log, 1));
+        let mut most = 0;
+        let is_done = world.run_until(std::time::Duration::from_secs(60), || {
+            let under_way =
+                |log: &&Rc<Log>| log.state.borrow().has_dir && log.durable() != log.accepted();
+            most = most.max(logs.iter().filter(under_way).count());
+            logs.iter().all(|log| log.durable() == log.accepted())
+        });
+        assert!(
+            is_done && (2..=(1 << 20) / WRITE_BYTES).contains(&most),
+            "{most}"
+        );
+    }
+}
