@@ -130,7 +130,7 @@ class Kafka(Broker):
         return all(cleaned.get(r["partition"], 0) > 0.95 * r["high_watermark"] for r in rows)
 
 
-def start_whittle(binary: Path, directory: Path, count: int, memory: str) -> Broker:
+def start_whittle(binary: Path, directory: Path, count: int, memory: str, *flags: Word) -> Broker:
     directory.mkdir(parents=True)
     ports = free_ports(3 * count)
     peers = ",".join(f"{n + 1}@127.0.0.1:{ports[3 * n + 2]}" for n in range(count))
@@ -139,7 +139,7 @@ def start_whittle(binary: Path, directory: Path, count: int, memory: str) -> Bro
         port, admin, rpc = ports[3 * n : 3 * n + 3]
         command: list[Word] = [binary, "serve", "--data-dir", directory / f"data-{n + 1}"]
         command += ["--listen", f"127.0.0.1:{port}", "--admin-listen", f"127.0.0.1:{admin}"]
-        command += ["--memory", memory]
+        command += ["--memory", memory, *flags]
         if count > 1:
             command += ["--node-id", n + 1, "--rpc-listen", f"127.0.0.1:{rpc}", "--peers", peers]
         nodes.append(Server(command, port, directory / f"log-{n + 1}"))

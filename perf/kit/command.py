@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from loads import LOADS
 from rows import ROWS
 
 from .process import Failure
@@ -23,9 +24,10 @@ ROOT = Path(__file__).resolve().parents[2]
 def arguments() -> argparse.Namespace:
     width = max(map(len, ROWS))
     listing = "".join(f"\n  {name:<{width}}  {row.summary}" for name, row in ROWS.items())
+    loads = "".join(f"\n  {name}: {load.__doc__}" for name, load in LOADS.items())
     parser = argparse.ArgumentParser(
         description="Measures whittle, Apache Kafka (from KAFKA_HOME) and fio in alternation.",
-        epilog=f"rows:{listing}",
+        epilog=f"rows:{listing}\n\nloads of the row bounded, each also run at ten times this size:{loads}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -33,6 +35,7 @@ def arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3, help="runs of each contender (default: 3)")
     add("--seconds", type=float, default=5, help="the length of a timed run (default: 5)")
     add("--scale", type=float, default=1, help="the share of each stated volume (default: 1)")
+    add("--load", action="append", default=[], choices=LOADS, metavar="LOAD", help="only this load of `bounded`")
     add("--short", action="store_true", help="1 round, 1 second and a fiftieth of the volumes")
     add("--dir", type=Path, default=ROOT / "target" / "perf", help="for data and results")
     add("--binary", type=Path, help="a whittle binary (default: build the release)")
@@ -65,7 +68,7 @@ def measure(options: argparse.Namespace, names: list[str], results: Path) -> lis
         sys.exit(f"{binary} is not a program")
     home = kafka_home()
     scratch = Path(tempfile.mkdtemp(prefix="data-", dir=results.parent))
-    rig = Rig(binary.resolve(), scratch, results, home, options.rounds, options.seconds, options.scale)
+    rig = Rig(binary.resolve(), scratch, results, home, options.rounds, options.seconds, options.scale, options.load)
     failed = []
     try:
         for name in names:

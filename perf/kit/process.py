@@ -91,8 +91,8 @@ class Server:
 
     def cpu_seconds(self) -> float:
         """User and system time of all its threads."""
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        # Linux's id for a process's CPU clock, which Python cannot ask for. /proc counts only in hundredths.
+        return time.clock_gettime(~self.process.pid << 3 | 2)
 
     def peak_rss_mib(self) -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()

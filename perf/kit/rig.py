@@ -31,6 +31,8 @@ class Rig:
     seconds: float
     # The share of each row's stated volume that is used.
     scale: float
+    # Those that the row `bounded` runs, or none for all.
+    loads: list[str]
     kafkas: dict[int, Broker] = field(default_factory=dict)
 
     def scaled(self, count: int) -> int:
@@ -47,8 +49,8 @@ class Rig:
         expect(free > needed, f"it needs {needed:.0f} GB in {self.scratch}, which has {free:.0f}")
 
     @contextmanager
-    def whittle(self, nodes: int = 1, memory: str = "1GiB") -> Iterator[Broker]:
-        broker = start_whittle(self.binary, self.scratch / "whittle", nodes, memory)
+    def whittle(self, nodes: int = 1, memory: str = "1GiB", *flags: Word) -> Iterator[Broker]:
+        broker = start_whittle(self.binary, self.scratch / "whittle", nodes, memory, *flags)
         try:
             for node in broker.nodes:
                 node.await_port()
