@@ -1,10 +1,15 @@
 //! Divides the process's memory between its users.
 
+use std::rc::Rc;
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 
-use crate::kafka::NetworkMemory;
+use crate::kafka::{Front, NetworkMemory};
 use crate::model::Limits;
-use crate::storage::room_for_logs;
+use crate::partition::Partitions;
+use crate::runtime::Shard;
+use crate::storage::{lendable_bytes, room_for_logs};
 
 const MIB: usize = 1 << 20;
 /// The program, its stacks and its metadata.
@@ -16,6 +21,7 @@ const LEAST_SHARE_BYTES: usize = 16 * MIB;
 const CONNECTION_BYTES: usize = 6 << 10;
 /// What a partition remembers of a producer, in a table that is at least half full.
 const PRODUCER_BYTES: usize = 320;
+const CENSUS_INTERVAL: Duration = Duration::from_millis(250);
 
 /// What one shard gets.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +29,8 @@ pub struct Shares {
     pub key_bytes: usize,
     /// For open partitions, their segments and their buffers. The cache has what they leave.
     pub storage_bytes: usize,
+    /// Connections beyond these borrow from the cache.
+    pub connection_bytes: usize,
     pub group_bytes: usize,
     pub transaction_bytes: usize,
     pub network: NetworkMemory,
@@ -56,23 +64,42 @@ impl Shares {
             key_bytes: 35 * percent,
             storage_bytes: storage * percent,
             peer_bytes: peers * percent,
+            connection_bytes: 4 * percent,
             group_bytes: 4 * percent,
             transaction_bytes: 3 * percent,
             network: NetworkMemory {
                 bytes: 18 * percent,
             },
         };
+        let for_connections = shares.connection_bytes + lendable_bytes(shares.storage_bytes);
         for (limit, on_each_shard) in [
             (
                 &mut limits.max_partitions,
                 room_for_logs(shares.storage_bytes),
             ),
-            (&mut limits.max_connections, 4 * percent / CONNECTION_BYTES),
+            (
+                &mut limits.max_connections,
+                for_connections / CONNECTION_BYTES,
+            ),
             (&mut limits.max_producers, 3 * percent / PRODUCER_BYTES),
         ] {
             *limit = (*limit).min(on_each_shard * shards);
         }
         Ok(shares)
+    }
+}
+
+/// Runs on shard 0, and has each shard's cache make room for the connections that pass their share.
+pub async fn lend_to_connections(shard: Rc<Shard>, shares: Shares) {
+    let (front, mut lent) = (shard.service::<Front>(), 0);
+    loop {
+        shard.scheduler().sleep(CENSUS_INTERVAL).await;
+        let used = front.connection_count().div_ceil(shard.count()) * CONNECTION_BYTES;
+        let needed = used.saturating_sub(shares.connection_bytes);
+        if std::mem::replace(&mut lent, needed) != needed {
+            let lend = async move |partitions: Rc<Partitions>| partitions.lend_memory(needed);
+            shard.call_all(lend).await;
+        }
     }
 }
 
@@ -87,14 +114,14 @@ mod tests {
     }
 
     #[test]
-    fn the_shares_and_all_that_the_limits_allow_fit_in_the_memory() {
+    fn the_shares_and_one_largest_request_fit_in_the_memory() {
         for (mebibytes, shards) in [(50, 1), (128, 2), (512, 2), (1024, 16), (65_536, 64)] {
             for in_cluster in [false, true] {
                 let (shares, limits) = split(mebibytes, shards, in_cluster);
                 let each = shares.key_bytes + shares.storage_bytes + shares.network.bytes;
                 let each = each + shares.group_bytes + shares.transaction_bytes + shares.peer_bytes;
-                let counted = limits.max_connections * CONNECTION_BYTES
-                    + limits.max_producers * PRODUCER_BYTES;
+                let counted =
+                    shards * shares.connection_bytes + limits.max_producers * PRODUCER_BYTES;
                 let fixed = PROCESS_BYTES + shards * SHARD_BYTES + limits.max_request_bytes;
                 assert!(shards * each + counted + fixed <= mebibytes * MIB);
             }
@@ -105,6 +132,7 @@ mod tests {
     fn limits_are_lowered_only_as_far_as_memory_needs() {
         for in_cluster in [false, true] {
             assert!((5_000..20_000).contains(&split(512, 2, in_cluster).1.max_partitions));
+            assert!((2_000..10_000).contains(&split(200, 2, in_cluster).1.max_connections));
             assert_eq!(split(4096, 8, in_cluster).1, Limits::default());
         }
     }

@@ -61,7 +61,7 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
     let asked = config.limits.clone();
     let in_cluster = config.cluster.is_some();
     let shares = Shares::split(config.memory_bytes, shards, in_cluster, &mut config.limits)?;
-    note_lowered_limits(&asked, &config.limits);
+    let lowered = (asked, config.limits.clone());
     let open_files = runtime::raise_open_file_limit().context("cannot read the file limit")?;
     // The other half is for segments, so that clients cannot keep the logs from being written.
     if config.limits.max_connections > open_files as usize / 2 {
@@ -87,7 +87,7 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
     // The lock must outlast every shard, and after a failure some run until the process ends.
     std::mem::forget(data_dir);
     runtime::run_shards(&cores, shards, async |shard| {
-        serve(shard, blueprint, sockets, identity).await
+        serve(shard, blueprint, sockets, identity, lowered).await
     })?
 }
 
@@ -165,21 +165,24 @@ impl Sockets {
     }
 }
 
-/// Runs on shard 0.
+/// Runs on shard 0. `lowered` has the limits as they were asked for, and as memory holds them.
 async fn serve(
     shard: Rc<Shard>,
     blueprint: Blueprint,
     sockets: Sockets,
     identity: Option<Identity>,
+    lowered: (Limits, Limits),
 ) -> Result<()> {
     let (config, admin) = (blueprint.config.clone(), Admin::new(shard.clone()));
     process_metrics::register(&shard, config.memory_bytes);
     if let Some(listener) = sockets.admin {
         shard.spawn(admin.clone().serve(Acceptor::new(listener)?));
     }
+    let shares = blueprint.shares;
     shard
         .call_all(async move |shard| assemble(&shard, blueprint))
         .await;
+    shard.spawn(memory::lend_to_connections(shard.clone(), shares));
     if let Some(listener) = sockets.peers {
         shard.spawn(peer::accept(shard.service(), Acceptor::new(listener)?));
     }
@@ -195,6 +198,7 @@ async fn serve(
                 index,
             ));
         }
+        note_lowered_limits(&lowered.0, &lowered.1);
         admin.set_ready(true);
         note_ready(&shard, &config);
         notify("READY=1");

@@ -8,6 +8,7 @@ mod alter_configs;
 mod api;
 mod broker_configs;
 mod bulk;
+mod census;
 mod cluster_info;
 mod connection;
 mod context;

@@ -16,6 +16,7 @@ mod handle;
 mod inspect;
 mod intake;
 mod key_index;
+mod lending;
 mod lookup;
 mod metrics;
 mod order;

@@ -6,8 +6,8 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use super::Log;
 use super::read::MAX_READ_BYTES;
+use super::{Log, Store};
 use crate::runtime::Budget;
 
 /// An idle partition, with its first segment and its writer.
@@ -26,13 +26,19 @@ pub struct Memory {
     logs: Cell<usize>,
     /// Those beyond the first of each log.
     segments: Cell<usize>,
+    lent_bytes: Cell<usize>,
     pub reads: Rc<Budget>,
     pub writes: Rc<Budget>,
 }
 
 /// How many partitions fit in a shard's memory for storage.
 pub fn room_for_logs(size_bytes: usize) -> usize {
-    size_bytes / 4 * 3 / LOG_BYTES
+    lendable_bytes(size_bytes) / LOG_BYTES
+}
+
+/// How much of a shard's memory for storage the cache can do without.
+pub fn lendable_bytes(size_bytes: usize) -> usize {
+    size_bytes / 4 * 3
 }
 
 impl Memory {
@@ -42,6 +48,7 @@ impl Memory {
             size_bytes,
             logs: Cell::new(0),
             segments: Cell::new(0),
+            lent_bytes: Cell::new(0),
             reads: Budget::new(buffer_bytes),
             writes: Budget::new(buffer_bytes),
         }
@@ -50,7 +57,7 @@ impl Memory {
     /// Stored data may hold more logs and segments than there is room for, and must still be served.
     pub fn cache_bytes(&self) -> usize {
         let lists = self.logs.get() * LOG_BYTES + self.segments.get() * SEGMENT_BYTES;
-        let left = (self.size_bytes / 8 * 7).saturating_sub(lists);
+        let left = (self.size_bytes / 8 * 7).saturating_sub(lists + self.lent_bytes.get());
         left.max(self.size_bytes / 16)
     }
 
@@ -62,6 +69,14 @@ impl Memory {
     /// Whether the lists of segments have used up their sixteenth.
     pub fn is_crowded(&self) -> bool {
         self.segments.get() > (self.size_bytes / 16 / SEGMENT_BYTES).max(MANY_SEGMENTS)
+    }
+}
+
+impl Store {
+    /// Keeps the cache smaller by this much, until the next call.
+    pub fn lend_memory(&self, bytes: usize) {
+        self.memory.lent_bytes.set(bytes);
+        self.cache.set_limit(self.memory.cache_bytes());
     }
 }
 
@@ -119,6 +134,8 @@ mod tests {
         assert!(bench.store.cached_bytes() + count * LOG_BYTES < Bench::MEMORY_BYTES);
         drop(others);
         assert_eq!(fill(), alone);
+        bench.store.lend_memory(Bench::MEMORY_BYTES / 2);
+        assert!(bench.store.cached_bytes() < Bench::MEMORY_BYTES / 2);
     }
 
     #[test]

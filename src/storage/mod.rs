@@ -39,7 +39,7 @@ pub use disk::{Access, Aligned, BLOCK, Disk, File};
 pub use error::{Context, StorageError};
 pub use frame::{Frame, FrameHeader, Frames, StoredFrame};
 pub use log::{Log, TermStart, Tip};
-pub use memory::room_for_logs;
+pub use memory::{lendable_bytes, room_for_logs};
 pub use mend::Mending;
 pub use read::Seek;
 pub use read_only::ReadOnly;
