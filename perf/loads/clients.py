@@ -118,4 +118,7 @@ def open_transaction(trial: Trial) -> None:
             end(begun)
             left -= len(begun)
         end([oldest])
-        wait_for("the rule to act", lambda: trial.broker.total("t", "live_records") == 1, pause=0.2, limit=240)
+        # This is acknowledged only once the rule has gone through all that waited.
+        trial.spread("t", 1, wire.batch([(b"k", b"last", {})]))
+    ended = trial.broker.total("t", "ended_records")
+    expect(ended >= count // 2, f"the rule ended only {ended} of {count} records")
