@@ -15,14 +15,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} partitions hold damaged data."
-          description: "The log names the files. Check the disk, stop the broker, and run `whittle inspect`."
+          description: "The log names the files. Check the disk. A replica copies itself again; if this lasts, stop the broker and run `whittle inspect`."
 
       - alert: WhittlePartitionsOffline
         expr: sum by (instance) (whittle_partitions_offline) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} partitions refuse every request after a storage error."
+          summary: "{{ $value }} partitions are closed, and refuse every request."
           description: "The log has the error. Mend the cause, then restart the broker."
 
       - alert: WhittlePartitionsLeaderless
@@ -31,7 +31,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} partitions have no leader that this node can reach."
-          description: "A majority of their replicas is down or cut off. Bring nodes back, with their disks."
+          description: "A majority of their replicas is down or cut off. Bring nodes back with their disks, or else hold an unclean election."
 
       - alert: WhittlePartitionsUnderReplicated
         expr: whittle_partitions_under_replicated > 0
@@ -48,6 +48,14 @@ groups:
         annotations:
           summary: "This node cannot reach {{ $value }} others."
           description: "Its log names them. Start them, mend the network, or retire them."
+
+      - alert: WhittleDiskUnwell
+        expr: max by (instance) (whittle_disk_unwell) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The disk hangs, fails or is nearly full, so other nodes lead this one's partitions."
+          description: "The log says which. The node takes its leads back once the disk is well."
 
       - alert: WhittleDiskFull
         expr: min by (instance) (whittle_disk_free_bytes - whittle_disk_reserve_bytes) <= 0

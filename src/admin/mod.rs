@@ -1,6 +1,6 @@
 //! Readiness and metrics over HTTP, on shard 0. Each connection gets one answer.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::net::TcpStream;
 use std::rc::Rc;
@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_lite::{AsyncReadExt, AsyncWriteExt, FutureExt as _};
 
+use crate::cluster::Cluster;
 use crate::runtime::{Acceptor, Shard, Socket, Turn};
 
 const MAX_HEAD_BYTES: usize = 8 << 10;
@@ -15,10 +16,15 @@ const MAX_CONNECTIONS: usize = 64;
 /// For a whole exchange.
 const TIMEOUT: Duration = Duration::from_secs(10);
 const REST_AFTER_FAILURE: Duration = Duration::from_millis(50);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A node is not ready once it has ailed at this many checks in a row. An election takes fewer.
+const FAILED_CHECKS: u32 = 10;
 
 pub struct Admin {
     shard: Rc<Shard>,
     is_ready: Cell<bool>,
+    /// Why a node that has started is not ready.
+    ailment: RefCell<Option<String>>,
     connections: Cell<usize>,
     gathering: Turn,
 }
@@ -28,6 +34,7 @@ impl Admin {
         Rc::new(Self {
             shard,
             is_ready: Cell::new(false),
+            ailment: RefCell::default(),
             connections: Cell::new(0),
             gathering: Turn::default(),
         })
@@ -37,7 +44,19 @@ impl Admin {
         self.is_ready.set(is_ready);
     }
 
+    async fn keep_checking(self: Rc<Self>) {
+        let mut failed = 0;
+        loop {
+            self.shard.scheduler().sleep(CHECK_INTERVAL).await;
+            let cluster = self.is_ready.get().then(|| self.shard.service::<Cluster>());
+            let ailment = cluster.and_then(|cluster| cluster.ailment());
+            failed = (failed + 1).min(FAILED_CHECKS) * u32::from(ailment.is_some());
+            (self.ailment).replace(ailment.filter(|_| failed == FAILED_CHECKS));
+        }
+    }
+
     pub async fn serve(self: Rc<Self>, acceptor: Acceptor) {
+        self.shard.spawn(self.clone().keep_checking());
         let scheduler = self.shard.scheduler();
         loop {
             let Ok((stream, _)) = acceptor.accept().await else {
@@ -91,7 +110,10 @@ impl Admin {
                 let _turn = self.gathering.take().await;
                 return ("200 OK", self.shard.gather_metrics().await.to_string());
             }
-            ("GET" | "HEAD", "/ready") if self.is_ready.get() => ("200 OK", "ready"),
+            ("GET" | "HEAD", "/ready") if self.is_ready.get() => match &*self.ailment.borrow() {
+                Some(cause) => return ("503 Service Unavailable", format!("not ready: {cause}\n")),
+                None => ("200 OK", "ready"),
+            },
             ("GET" | "HEAD", "/ready") => ("503 Service Unavailable", "not ready"),
             ("GET" | "HEAD", _) => ("404 Not Found", "try /ready or /metrics"),
             _ => ("405 Method Not Allowed", "only GET and HEAD are served"),

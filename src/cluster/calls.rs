@@ -37,6 +37,10 @@ pub(super) enum Request {
     Transact(PartitionKey, LeaderEpoch, TransactionStep),
     Elect(PartitionKey, NodeId),
     Survivors(Vec<(PartitionKey, Offset)>),
+    /// This and the next are sent only from the second format level on.
+    Canvass(PartitionKey),
+    /// With the highest term that any replica knows.
+    Seize(PartitionKey, u64),
 }
 
 type Reply<T> = Result<T, (i16, String)>;
@@ -133,6 +137,11 @@ impl Cluster {
                 encode(Ok(members.any(|member| member.replication.elect(key, to))))
             }
             Request::Survivors(asked) => encode(Ok(self.survivors_here(&asked).await)),
+            Request::Canvass(key) => encode(self.candidacy(key)),
+            Request::Seize(key, term) => {
+                let partition = shard.service::<Partitions>().get(key);
+                encode(partition.map(|partition| partition.seize_lead(term)))
+            }
         }
     }
 }

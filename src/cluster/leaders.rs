@@ -9,6 +9,7 @@ use super::calls::Request;
 use super::replicas::METADATA_LOG;
 use super::{Cluster, Topic};
 use crate::model::{ApiError, Endpoint, ErrorCode, LeaderEpoch, Listener, NodeId, PartitionKey};
+use crate::partition::Partitions;
 use crate::replication::Leadership;
 use crate::runtime::{Report, within};
 
@@ -90,7 +91,7 @@ impl Cluster {
     ) -> Result<(), ApiError> {
         let (placement, key) = (topic.placement(index)?, topic.key(index));
         let unavailable = || {
-            let message = "The preferred replica is down, or is not in sync";
+            let message = "The preferred replica is down, is not in sync, or cannot serve yet";
             ApiError::new(ErrorCode::PreferredLeaderNotAvailable, message)
         };
         let preferred = *placement.replicas.first().ok_or_else(unavailable)?;
@@ -110,6 +111,32 @@ impl Cluster {
             self.changed().until(leads),
         );
         elected.await.map(drop).ok_or_else(unavailable)
+    }
+
+    /// What keeps this node from serving, though it has started. A partition counts only if a
+    /// majority of its nodes is up, since it is then not for want of another node.
+    pub fn ailment(&self) -> Option<String> {
+        self.member.as_ref()?;
+        if self.shard.service::<Partitions>().is_disk_hung() {
+            return Some("the disk does not answer".into());
+        }
+        if self.leader_of(METADATA_LOG).is_none() {
+            return Some("the metadata has no leader that this node can reach".into());
+        }
+        let (metadata, mut stuck) = (self.metadata(), 0);
+        for topic in metadata.topics() {
+            for (index, placement) in topic.indexes().zip(&topic.partitions) {
+                let holders = placement.holders();
+                let up = || holders.iter().filter(|node| self.is_live(**node)).count();
+                stuck += usize::from(
+                    holders.len() > 1
+                        && holders.contains(&self.config.node_id)
+                        && self.leader_of(topic.key(index)).is_none()
+                        && up() > holders.len() / 2,
+                );
+            }
+        }
+        (stuck > 0).then(|| format!("{stuck} of its partitions can elect no leader"))
     }
 
     /// For shard 0 alone, since every shard would say the same.

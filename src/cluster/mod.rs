@@ -20,6 +20,7 @@ mod roster;
 mod routing;
 mod service;
 mod steward;
+mod unclean;
 mod update;
 
 pub use change::{Change, NodeRecord, TopicRecord};
@@ -32,3 +33,4 @@ pub use planner::{Layout, Planner};
 pub use replicas::METADATA_LOG;
 pub use routing::{Route, Scatter};
 pub use service::Cluster;
+pub use unclean::Elected;

@@ -16,6 +16,8 @@ use crate::runtime::within;
 
 /// Long enough for an election or two.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// For a node that is up, and out of sync with the metadata log.
+const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(50);
 /// A client that finds no leader for its new topic asks again, so this only saves it a pause.
 const FIRST_ELECTION: Duration = Duration::from_secs(2);
@@ -109,7 +111,17 @@ impl Cluster {
     async fn sync(self: &Rc<Self>, node: NodeId, version: Offset) {
         let is_down = || (!self.is_live(node)).then_some(());
         let synced = self.ask::<()>(node, 0, Request::Sync(version));
-        or(synced.map(drop), self.changed().until(is_down)).await;
+        // One whose disk hangs stays up, and cannot act on anything.
+        let is_out_of_sync = || {
+            let (_, lead) = self.leader_of(METADATA_LOG)?;
+            (!lead.in_sync.contains(&node)).then_some(())
+        };
+        let is_stuck = async {
+            self.shard.scheduler().sleep(STRAGGLER_WAIT).await;
+            self.changed().until(is_out_of_sync).await;
+        };
+        let is_lost = or(self.changed().until(is_down), is_stuck);
+        or(synced.map(drop), is_lost).await;
     }
 
     /// Whether each partition that these changes create has a leader.

@@ -20,8 +20,8 @@ use kafka_protocol::messages::{
 
 use super::topics::{invalid, nodes, plan_audited};
 use super::{Context, text};
-use crate::cluster::{Metadata, Planner, Topic};
-use crate::model::{ApiError, ErrorCode, NodeId};
+use crate::cluster::{Elected, Metadata, Planner, Topic};
+use crate::model::{ApiError, ErrorCode, METADATA_TOPIC, NodeId};
 use crate::security::{Operation, Resource};
 
 const PREFERRED: i8 = 0;
@@ -133,25 +133,30 @@ pub async fn elect_leaders(
         _ => Err(invalid("The type of election is unknown")),
     });
     let (cluster, metadata) = (context.cluster(), context.cluster().metadata());
-    let elect = async |name, index| {
-        allowed.clone()?;
-        let topic = metadata.topic(name)?;
-        if request.election_type == PREFERRED {
-            return cluster.elect_preferred(topic, index).await;
-        }
-        topic.placement(index)?;
-        Err(match cluster.leader(topic, index) {
-            Ok(_) => ApiError::new(ErrorCode::ElectionNotNeeded, "The partition has a leader"),
-            Err(_) => {
-                let message = "Only a majority of its replicas can elect a partition's leader";
-                ApiError::new(ErrorCode::EligibleLeadersNotAvailable, message)
-            }
-        })
-    };
     let asked = request.topic_partitions.as_ref();
     let is_for_all = asked.is_none();
     let asked = asked.map(|all| all.iter().map(|it| (&**it.topic, &it.partitions[..])));
-    let topics = named(&metadata, asked).into_iter();
+    let topics = named(&metadata, asked);
+    let is_known = |(name, indexes): (&&str, &BTreeSet<i32>)| {
+        let topic = metadata.topic(name);
+        topic.is_ok_and(|topic| indexes.iter().any(|&it| topic.placement(it).is_ok()))
+    };
+    let is_unclean = allowed.is_ok() && request.election_type == UNCLEAN;
+    let restored = match is_unclean && (is_for_all || topics.iter().any(is_known)) {
+        true => restore_metadata(context).await,
+        false => Ok(()),
+    };
+    let elect = async |name, index| {
+        allowed.clone()?;
+        let topic = metadata.topic(name)?;
+        restored.clone()?;
+        if request.election_type == PREFERRED {
+            return cluster.elect_preferred(topic, index).await;
+        }
+        let elected = cluster.elect_unclean(topic, index).await;
+        audit_election(context, topic.partition_name(index), elected)
+    };
+    let topics = topics.into_iter();
     let topics = topics.filter(|_| allowed.is_ok() || !is_for_all);
     let topics = topics.map(async |(name, indexes)| {
         let outcomes = join_all(indexes.iter().map(|index| elect(name, *index))).await;
@@ -177,6 +182,31 @@ pub async fn elect_leaders(
     ElectLeadersResponse::default()
         .with_error_code(code.unwrap_or(0))
         .with_replica_election_results(results)
+}
+
+/// Without a leader of the metadata no node can open a replica, and no producer can get an id.
+async fn restore_metadata(context: &Context) -> Result<(), ApiError> {
+    let elected = context.cluster().elect_unclean_controller().await;
+    match audit_election(context, format!("{METADATA_TOPIC}-0"), elected) {
+        Ok(()) => context.cluster().skip_lost_metadata().await,
+        Err(error) if error.code == ErrorCode::ElectionNotNeeded => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+/// An election that timed out may yet take effect, so it is noted too.
+fn audit_election(
+    context: &Context,
+    partition: impl ToString,
+    outcome: Result<Elected, ApiError>,
+) -> Result<(), ApiError> {
+    let detail = match &outcome {
+        Ok(Elected { node, end_offset }) => format!("leader={node} end_offset={end_offset}"),
+        Err(error) if error.code == ErrorCode::RequestTimedOut => error.message.to_string(),
+        Err(_) => return outcome.map(drop),
+    };
+    context.audit_change("unclean_election", partition, detail);
+    outcome.map(drop)
 }
 
 pub async fn unregister_broker(

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::catch_up::CatchingUp;
 use super::checkpoint::{self, Checkpoints};
 use super::cleaner::Upkeep;
+use super::health::{CONVALESCENCE, Vitals};
 use super::key_index::KeyIndex;
 use super::producers::ProducerSummary;
 use super::shared::Shared;
@@ -18,7 +19,7 @@ use crate::model::{
     PartitionName,
 };
 use crate::record::BatchError;
-use crate::replication::{Assignment, Envelope, Group, Note, Replication};
+use crate::replication::{Assignment, Candidacy, Envelope, Group, Note, Replication};
 use crate::runtime::{Signal, Turn};
 use crate::storage::{Log, StorageError};
 
@@ -55,6 +56,7 @@ pub struct Partition {
     /// `None` on a single node, where an entry is committed once it is durable.
     pub(super) group: Option<Rc<Group>>,
     pub(super) catching_up: CatchingUp,
+    pub(super) vitals: Vitals,
     pub(super) state: RefCell<State>,
     pub(super) keys: KeyIndex,
     pub(super) sequencer: RefCell<Sequencer>,
@@ -105,6 +107,7 @@ impl Partition {
             log,
             group,
             catching_up: CatchingUp::default(),
+            vitals: Vitals::default(),
             keys,
             sequencer: RefCell::default(),
             upkeep: Upkeep::default(),
@@ -117,6 +120,9 @@ impl Partition {
         if let Err(error) = partition.apply_committed().await {
             partition.close().await;
             return Err(error);
+        }
+        if let Some(group) = &partition.group {
+            partition.judge_fitness(group, partition.shared.scheduler().uptime());
         }
         // These were counted when they first ended.
         partition.state.borrow_mut().lifetimes.take_counts();
@@ -211,6 +217,16 @@ impl Partition {
         }
     }
 
+    /// `None` on a single node.
+    pub fn candidacy(&self) -> Option<Candidacy> {
+        Some(self.group.as_ref()?.candidacy())
+    }
+
+    /// Leads without a majority, in a term far above this one. Says whether it has begun to.
+    pub fn seize_lead(&self, term: u64) -> bool {
+        self.group.as_ref().is_some_and(|group| group.seize(term))
+    }
+
     /// How many records a consumer at this offset has yet to be given.
     pub fn survivors_from(&self, offset: Offset) -> u64 {
         let state = self.state.borrow();
@@ -247,8 +263,13 @@ impl Partition {
     pub(super) fn complain(&self, error: StorageError) -> ApiError {
         if error.is_fault() {
             self.shared.storage_errors.add(1);
-            let is_news = error.is_damage() && !self.is_damaged.replace(true);
+            // A key index is made again from the log.
+            let is_in_log = error.is_damage() && !self.is_key_index_damage(&error);
+            let is_news = is_in_log && !self.is_damaged.replace(true);
             let now = self.shared.scheduler().uptime();
+            if !error.is_damage() {
+                self.vitals.note_failure(now + CONVALESCENCE);
+            }
             let is_recent = |last| now < last + COMPLAINT_INTERVAL;
             if is_news || !self.last_complaint.get().is_some_and(is_recent) {
                 self.last_complaint.set(Some(now));
@@ -256,6 +277,11 @@ impl Partition {
             }
         }
         refusal(&self.name, &error)
+    }
+
+    fn is_key_index_damage(&self, error: &StorageError) -> bool {
+        let known = self.keys.damage();
+        known.is_some_and(|known| known.to_string() == error.to_string())
     }
 
     /// A frame that matches its CRC, and yet does not hold what was checked on arrival.

@@ -1,8 +1,8 @@
 //! One shard's partitions, as `/metrics` shows them.
 
 use super::Partitions;
+use crate::replication::Fitness;
 use crate::runtime::Report;
-use crate::storage::StorageError;
 
 impl Partitions {
     /// `shard` is the value of the label that each sample gets.
@@ -12,10 +12,13 @@ impl Partitions {
         let (mut size, mut backlog, mut key_index, mut damaged, mut offline) = (0, 0, 0, 0, 0);
         let (slots, mut ended_age_ms) = (self.slots.borrow(), 0);
         for slot in slots.values() {
-            let failure = slot.failure().filter(StorageError::is_fault);
-            let has_bad_reads = slot.partition().is_some_and(|p| p.is_damaged.get());
-            offline += u64::from(failure.is_some());
-            damaged += u64::from(has_bad_reads || failure.is_some_and(|error| error.is_damage()));
+            let failure = slot.failure();
+            offline += u64::from(failure.is_some() && !self.is_closed.get());
+            damaged += u64::from(
+                slot.partition().is_some_and(|p| p.is_damaged.get())
+                    || slot.mending.is_under_way()
+                    || failure.is_some_and(|error| error.is_damage()),
+            );
             let Some(partition) = slot.partition() else {
                 continue;
             };
@@ -42,7 +45,7 @@ impl Partitions {
         );
         gauge(
             "whittle_partitions_offline",
-            "Partitions that refuse every request after a storage error.",
+            "Partitions that are closed, and refuse every request.",
             offline,
         );
         gauge(
@@ -80,6 +83,16 @@ impl Partitions {
             "whittle_disk_free_bytes",
             "Free space on the data directory's file system.",
             store.free_bytes(),
+        );
+        gauge(
+            "whittle_disk_unwell",
+            "1 while the shard hands its leads over because the disk hangs, fails or is nearly full.",
+            u64::from(self.disk_watch.fitness() != Fitness::Fit),
+        );
+        gauge(
+            "whittle_replication_memory_bytes",
+            "Memory for catch-ups, reads for lagging followers, and entries that wait for the disk.",
+            (self.host.get()).map_or(0, |host| host.backlogs.used_bytes() as u64),
         );
         gauge(
             "whittle_disk_reserve_bytes",

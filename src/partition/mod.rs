@@ -13,11 +13,13 @@ mod fetch;
 #[cfg(any(test, feature = "internals"))]
 pub mod fuzz;
 mod handle;
+mod health;
 mod inspect;
 mod intake;
 mod key_index;
 mod lending;
 mod lookup;
+mod mending;
 mod metrics;
 mod order;
 mod producers;

@@ -1,6 +1,6 @@
 //! The partitions of one shard: opening, finding and removing them, and their tick.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
@@ -9,11 +9,13 @@ use futures_util::{StreamExt, stream};
 
 use super::cleaner::{Cleaner, TICK};
 use super::handle::refusal;
+use super::health::{CONVALESCENCE, DiskWatch};
+use super::mending::Mending;
 use super::removal::Leavings;
 use super::shared::{Resources, Shared};
 use super::{Partition, PartitionSpec};
 use crate::model::{ApiError, ErrorCode, FormatLevel, NodeId, PartitionKey};
-use crate::replication::{Assignment, Envelope, Replication};
+use crate::replication::{Assignment, Envelope, Fitness, Note, Replication};
 use crate::runtime::{Pacer, Turn};
 use crate::storage::StorageError;
 
@@ -28,7 +30,10 @@ pub struct Partitions {
     pub(super) slots: RefCell<BTreeMap<PartitionKey, Rc<Slot>>>,
     pub(super) leavings: Leavings,
     cleaner: Rc<Cleaner>,
-    is_closed: Cell<bool>,
+    /// Set in a cluster, with the first replica.
+    pub(super) host: OnceCell<Rc<Replication>>,
+    pub(super) disk_watch: Rc<DiskWatch>,
+    pub(super) is_closed: Cell<bool>,
     was_disk_full: Cell<bool>,
 }
 
@@ -39,6 +44,7 @@ pub(super) struct Slot {
     pub current: RefCell<Result<Rc<Partition>, StorageError>>,
     /// Set in a cluster.
     replica: RefCell<Option<(Rc<Replication>, Assignment)>>,
+    pub mending: Mending,
     /// Opening, closing and removing take turns.
     changing: Turn,
     /// An uptime.
@@ -71,6 +77,8 @@ impl Partitions {
             slots: RefCell::default(),
             leavings: Leavings::default(),
             cleaner: Rc::default(),
+            host: OnceCell::new(),
+            disk_watch: Rc::default(),
             is_closed: Cell::new(false),
             was_disk_full: Cell::new(false),
         });
@@ -92,6 +100,7 @@ impl Partitions {
         host: &Rc<Replication>,
         assignment: Assignment,
     ) {
+        self.host.get_or_init(|| host.clone());
         self.open_slot(spec, Some((host.clone(), assignment))).await;
     }
 
@@ -101,17 +110,44 @@ impl Partitions {
         current.update(|current| current.max(level));
     }
 
+    pub fn format_level(&self) -> FormatLevel {
+        self.shared.store.format_level.get()
+    }
+
+    /// Whether a write has been waiting for the disk for seconds. Only a node of a cluster can tell.
+    pub fn is_disk_hung(&self) -> bool {
+        self.disk_watch.fitness() == Fitness::Hung
+    }
+
     /// Takes what the partition's replica on another node has sent.
-    pub fn receive(&self, from: NodeId, envelope: Envelope) {
-        let slot = self.slots.borrow().get(&envelope.key).cloned();
-        if let Some(partition) = slot.and_then(|slot| slot.partition()) {
-            partition.receive(from, envelope);
+    pub fn receive(self: &Rc<Self>, from: NodeId, envelope: Envelope) {
+        let Some(slot) = self.slots.borrow().get(&envelope.key).cloned() else {
+            return;
+        };
+        match (slot.failure(), slot.partition()) {
+            (None, Some(partition)) => partition.receive(from, envelope),
+            // Its leader holds back a sweep until it is open again.
+            (Some(StorageError::Replaced), _) => self.reopen(slot),
+            (Some(StorageError::Damaged { .. }), _) => self.mend_closed(slot, &envelope.note),
+            _ => {}
+        }
+    }
+
+    /// A replica that damage keeps closed has no vote anyway, so it need not wait for its turn.
+    fn mend_closed(self: &Rc<Self>, slot: Rc<Slot>, note: &Note) {
+        let replicas = (slot.replica.borrow().as_ref()).map(|(_, it)| it.replicas.len());
+        if replicas.is_some_and(|count| note.shows_sound_copy(count)) && slot.mending.begin() {
+            let name = slot.spec.borrow().name.clone();
+            tracing::warn!(partition = %name, "copying this damaged replica again");
+            self.reopen(slot);
         }
     }
 
     /// False while the disk is behind with the frames that have arrived already.
     pub fn has_room_for_frames(&self) -> bool {
+        let host = self.host.get();
         self.shared.store.queued_bytes() <= MAX_QUEUED_BYTES
+            && host.is_none_or(|host| host.backlogs.has_room_to_receive())
     }
 
     async fn open_slot(&self, spec: PartitionSpec, replica: Option<(Rc<Replication>, Assignment)>) {
@@ -124,6 +160,7 @@ impl Partitions {
                     spec: RefCell::new(spec.clone()),
                     current: RefCell::new(Err(StorageError::Closed)),
                     replica: RefCell::default(),
+                    mending: Mending::default(),
                     changing: Turn::default(),
                     reopen_at: Cell::default(),
                 })
@@ -155,10 +192,16 @@ impl Partitions {
         if self.is_closed.get() || !known.is_some_and(|known| Rc::ptr_eq(&known, slot)) {
             return;
         }
-        slot.close(slot.failure().unwrap_or(StorageError::Closed))
-            .await;
-        let (spec, replica) = (slot.spec.borrow().clone(), slot.replica.borrow().clone());
-        let opened = Partition::open(self.shared.clone(), &spec, replica).await;
+        let failure = slot.failure().unwrap_or(StorageError::Closed);
+        let has_failed = matches!(failure, StorageError::Io { .. });
+        slot.note_divergence();
+        slot.close(failure).await;
+        let spec = slot.spec.borrow().clone();
+        let opened = self.open_partition(slot, &spec).await;
+        if let (Ok(partition), true) = (&opened, has_failed) {
+            let now = self.shared.scheduler().uptime();
+            partition.vitals.note_failure(now + CONVALESCENCE);
+        }
         if let (Ok(_), Some((_, assignment))) = (&opened, &mut *slot.replica.borrow_mut()) {
             assignment.may_found = false;
         }
@@ -174,6 +217,19 @@ impl Partitions {
         slot.reopen_at
             .set(self.shared.scheduler().uptime() + REOPEN);
         slot.current.replace(opened).ok();
+    }
+
+    async fn open_partition(
+        &self,
+        slot: &Slot,
+        spec: &PartitionSpec,
+    ) -> Result<Rc<Partition>, StorageError> {
+        let mut replica = slot.replica.borrow().clone();
+        if let Some((_, assignment)) = &mut replica {
+            slot.mending.prepare(&self.shared.store, spec.key).await?;
+            assignment.may_found &= !slot.mending.is_under_way();
+        }
+        Partition::open(self.shared.clone(), spec, replica).await
     }
 
     pub fn get(&self, key: PartitionKey) -> Result<Rc<Partition>, ApiError> {
@@ -237,6 +293,9 @@ impl Partitions {
         let (shared, uptime) = (&self.shared, self.shared.scheduler().uptime());
         self.watch_free_space();
         self.retry_deletions();
+        if let Some(host) = self.host.get() {
+            self.watch_replicas(host, uptime).await;
+        }
         let mut open = Vec::with_capacity(self.slots.borrow().len());
         for slot in self.slots.borrow().values() {
             match slot.failure() {
@@ -244,7 +303,6 @@ impl Partitions {
                 Some(StorageError::Io { .. } | StorageError::Replaced)
                     if uptime >= slot.reopen_at.get() =>
                 {
-                    slot.reopen_at.set(Duration::MAX);
                     self.reopen(slot.clone());
                 }
                 Some(_) => {}
@@ -255,13 +313,39 @@ impl Partitions {
         self.cleaner.trim_key_memory(shared, &open);
         let mut pacer = Pacer::new(shared.scheduler());
         for some in open.chunks(32) {
-            some.iter()
-                .for_each(|partition| self.cleaner.look_at(partition, uptime));
+            for partition in some {
+                self.cleaner.look_at(partition, uptime);
+            }
             pacer.pace().await;
         }
     }
 
+    async fn watch_replicas(&self, host: &Replication, uptime: Duration) {
+        let slots: Vec<_> = self.slots.borrow().values().cloned().collect();
+        let (mut pacer, mut batch_bytes) = (Pacer::new(self.shared.scheduler()), 0);
+        for some in slots.chunks(128) {
+            for slot in some {
+                let Some(partition) = slot.partition().filter(|it| it.check_open().is_ok()) else {
+                    continue;
+                };
+                if !partition.internal {
+                    batch_bytes = batch_bytes.max(partition.config.borrow().max_message_bytes);
+                }
+                if let Some(group) = &partition.group {
+                    let fitness = partition.judge_fitness(group, uptime);
+                    slot.mend((&partition, group), fitness, uptime);
+                }
+            }
+            pacer.pace().await;
+        }
+        let watch = &self.disk_watch;
+        host.set_disk_fitness(watch.tick(&self.shared, batch_bytes as u64, uptime));
+    }
+
     fn reopen(self: &Rc<Self>, slot: Rc<Slot>) {
+        if slot.reopen_at.replace(Duration::MAX) == Duration::MAX {
+            return;
+        }
         let partitions = self.clone();
         self.shared.scheduler().spawn(Box::pin(async move {
             let _turn = slot.changing.take().await;

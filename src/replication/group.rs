@@ -6,27 +6,23 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::Duration;
 
-use raft::eraftpb::{HardState, Message, MessageType};
-use raft::{Raft, RaftState, StateRole};
+use raft::eraftpb::{HardState, Message};
+use raft::{Raft, RaftState};
 
 use super::lead::Lead;
 use super::receive::Follow;
-use super::store::{self, RaftStore};
+use super::store::{self, RaftStore, Unwritten};
 use super::timing::{BLANK_SILENCE, PROMISE};
 use super::vote::{Found, Vote};
-use super::wire::{Kind, RaftNote};
-use super::{Assignment, CatchUp, Envelope, Members, Note, Replication};
-use super::{node_of, raft_id, raft_term};
+use super::{Assignment, CatchUp, Envelope, Fitness, Members, Note, Replication};
+use super::{raft_id, raft_term};
 use crate::model::{LeaderEpoch, LogIndex, NodeId, PartitionKey};
-use crate::runtime::Turn;
+use crate::runtime::{Reservation, Turn};
 use crate::storage::{Frame, Frames, Log, Seek, StorageError};
 
 const MAX_APPEND_BYTES: u64 = 1 << 20;
 const MAX_APPENDS_IN_FLIGHT: usize = 32;
-/// Below the size at which the log would read ahead, past the throttle.
-const CATCH_UP_READ_BYTES: usize = 500 << 10;
 
 /// Lives on its log's shard. The log's `progress` is notified of all that happens here too.
 pub struct Group {
@@ -36,6 +32,8 @@ pub struct Group {
     pub(super) core: RefCell<Core>,
     /// Moves when the answer to "may I serve, or acknowledge?" may have changed.
     pub(super) version: Cell<u64>,
+    pub(super) own_fitness: Cell<Fitness>,
+    pub(super) has_diverged: Cell<bool>,
     saving: Turn,
 }
 
@@ -52,10 +50,13 @@ pub(super) struct Core {
     /// What the vote file holds, if there is one.
     saved: Option<Vote>,
     /// Messages that wait for the disk.
-    held: Vec<Message>,
+    pub held: Vec<Message>,
+    /// For the entries of a leader's that are not durable yet.
+    received: Reservation,
+    pub read_error: Option<StorageError>,
     is_saving: bool,
     is_cutting: bool,
-    is_fetching: bool,
+    pub is_fetching: bool,
 }
 
 impl Group {
@@ -98,7 +99,7 @@ impl Group {
         let store = RaftStore {
             log: log.clone(),
             initial: RaftState::new(hard_state, members.conf_state()),
-            unwritten: VecDeque::new(),
+            unwritten: Unwritten::default(),
             fetched: Frames::default(),
             wanted: Cell::new(None),
             behind: RefCell::default(),
@@ -131,6 +132,7 @@ impl Group {
                 now
             },
             promised_until: if is_fresh { now } else { now + PROMISE },
+            unled_since: now + PROMISE * u32::from(!is_fresh),
             ..Follow::default()
         };
         let core = Core {
@@ -143,6 +145,8 @@ impl Group {
             follow,
             saved,
             held: Vec::new(),
+            received: host.backlogs.received.charge(0),
+            read_error: None,
             is_saving: false,
             is_cutting: false,
             is_fetching: false,
@@ -153,6 +157,8 @@ impl Group {
             host,
             core: RefCell::new(core),
             version: Cell::new(0),
+            own_fitness: Cell::default(),
+            has_diverged: Cell::new(false),
             saving: Turn::default(),
         });
         group.host.register(&group);
@@ -226,14 +232,19 @@ impl Group {
             self.save_vote(core);
             self.send_messages(core);
             self.fetch_wanted(core);
+        } else {
+            core.raft.mut_store().unwritten = Unwritten::default();
         }
+        // A leader's own entries are charged to the requests that brought them.
+        let unwritten_bytes = core.raft.store().unwritten.size_bytes();
+        (core.received).resize(unwritten_bytes * usize::from(core.lead.is_none()));
         if before != (core.certain_index(), self.version.get()) {
             self.log.progress.notify();
         }
         outcome
     }
 
-    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + 'static) {
         self.host.scheduler.spawn(Box::pin(task));
     }
 
@@ -255,13 +266,7 @@ impl Group {
 
     fn note_durable(&self, core: &mut Core) {
         let durable = self.log.durable().index;
-        let unwritten = &mut core.raft.mut_store().unwritten;
-        while unwritten
-            .front()
-            .is_some_and(|frame| frame.header.index <= durable)
-        {
-            unwritten.pop_front();
-        }
+        core.raft.mut_store().unwritten.drop_through(durable);
         // What lies past the first unstored entry is about to be cut off.
         let index = durable.min(LogIndex(core.raft.raft_log.unstable.offset).previous());
         if let Some(term) = self.log.term_at(index) {
@@ -291,7 +296,7 @@ impl Group {
         let keep = LogIndex(unstable.offset).previous();
         if !core.is_cutting && keep < self.log.accepted().index {
             core.is_cutting = true;
-            core.raft.mut_store().unwritten.clear();
+            core.raft.mut_store().unwritten = Unwritten::default();
             return self.spawn(self.clone().cut_after(keep));
         }
         if core.is_cutting {
@@ -308,7 +313,7 @@ impl Group {
                     .log
                     .fail(StorageError::damaged(self.log.dir(), 0, cause));
             }
-            raft_log.store.unwritten.push_back(frame.clone());
+            raft_log.store.unwritten.push(frame.clone());
             self.log.append(frame);
         }
         raft_log.stable_entries(index, term);
@@ -335,17 +340,7 @@ impl Group {
             && *index <= core.raft.raft_log.committed
             && let Some((index, members)) = core.proposed_members.pop_front()
         {
-            let changes = core.members.changes_to(&members);
-            if changes
-                .iter()
-                .any(|it| core.raft.apply_conf_change(it).is_err())
-            {
-                let cause = "it holds an impossible change of members";
-                return self
-                    .log
-                    .fail(StorageError::damaged(self.log.dir(), 0, cause));
-            }
-            (core.members, core.members_index) = (members, index);
+            self.adopt_members(core, index, members);
         }
         // It was elected while its own removal was in its log, and has now committed that.
         if core.lead.is_some() && !core.members.voters.contains(&self.host.node) {
@@ -353,6 +348,21 @@ impl Group {
             core.raft.become_follower(core.raft.term, 0);
             self.end_lead(core);
         }
+    }
+
+    /// Puts in force the members as of this entry.
+    pub(super) fn adopt_members(&self, core: &mut Core, index: u64, members: Members) {
+        let changes = core.members.changes_to(&members);
+        if changes
+            .iter()
+            .any(|it| core.raft.apply_conf_change(it).is_err())
+        {
+            let cause = "it holds an impossible change of members";
+            return self
+                .log
+                .fail(StorageError::damaged(self.log.dir(), 0, cause));
+        }
+        (core.members, core.members_index) = (members, index);
     }
 
     fn save_vote(self: &Rc<Self>, core: &mut Core) {
@@ -375,118 +385,6 @@ impl Group {
             }
         });
     }
-
-    fn send_messages(&self, core: &mut Core) {
-        if core.held.is_empty() && core.raft.msgs.is_empty() {
-            return;
-        }
-        let is_saved = core.saved == Some(core.vote());
-        let (term, persisted) = (core.raft.term, core.raft.raft_log.persisted);
-        let mut messages = std::mem::take(&mut core.held);
-        messages.append(&mut core.raft.msgs);
-        let mut last_ack = None;
-        for message in messages {
-            let is_ack = message.msg_type == MessageType::MsgAppendResponse && !message.reject;
-            let is_promise = is_ack
-                || matches!(
-                    message.msg_type,
-                    MessageType::MsgRequestVote
-                        | MessageType::MsgRequestVoteResponse
-                        | MessageType::MsgHeartbeatResponse
-                );
-            if !is_promise {
-                self.send_message(core, message);
-            } else if message.term < term {
-                // The entries that it speaks of may have been replaced since.
-            } else if !is_saved || is_ack && message.index > persisted {
-                core.held.push(message);
-            } else if is_ack && message.to == core.raft.leader_id {
-                // One acknowledgement covers all those below it.
-                let acks = last_ack.into_iter().chain([message]);
-                last_ack = acks.max_by_key(|ack: &Message| ack.index);
-            } else {
-                self.send_message(core, message);
-            }
-        }
-        if let Some(ack) = last_ack {
-            self.send_message(core, ack);
-        }
-    }
-
-    fn send_message(&self, core: &mut Core, message: Message) {
-        let Some(kind) = Kind::of(message.msg_type) else {
-            return;
-        };
-        let stamp = match kind {
-            Kind::Heartbeat => self.host.scheduler.uptime().as_micros() as u64,
-            Kind::HeartbeatResponse => core.follow.stamp,
-            _ => 0,
-        };
-        let note = RaftNote {
-            kind,
-            term: message.term,
-            log_term: message.log_term,
-            index: message.index,
-            commit: message.commit,
-            commit_term: message.commit_term,
-            reject: message.reject,
-            reject_hint: message.reject_hint,
-            is_handover: kind == Kind::Vote && message.context == raft::CAMPAIGN_TRANSFER,
-            stamp,
-            last_index: core.raft.raft_log.last_index(),
-            certain_index: core.certain_index(),
-            is_blank: core.follow.is_blank,
-            is_leaving: self.host.is_leaving.get(),
-        };
-        let opening = || core.lead.as_ref().map(|lead| lead.opening.clone());
-        let frames = message.entries.iter();
-        let frames = frames.map_while(|entry| store::frame_of(entry).or_else(opening));
-        let is_sent = self.send_to(
-            core,
-            node_of(message.to),
-            Note::Raft(note),
-            frames.collect(),
-        );
-        if !is_sent
-            && kind == Kind::Append
-            && let Some(progress) = core.raft.mut_prs().get_mut(message.to)
-        {
-            // Its next answer to a heartbeat resumes it.
-            progress.become_probe();
-            progress.pause();
-        }
-    }
-
-    /// Reads from disk what a lagging follower needs next.
-    fn fetch_wanted(self: &Rc<Self>, core: &mut Core) {
-        let Some(first) = core.raft.store().wanted.take() else {
-            return;
-        };
-        if std::mem::replace(&mut core.is_fetching, true) {
-            return;
-        }
-        let (group, term) = (self.clone(), core.raft.term);
-        self.spawn(async move {
-            let read = group
-                .log
-                .read(Seek::Index(first), CATCH_UP_READ_BYTES)
-                .await;
-            let frames = read.inspect_err(|error| tracing::error!("{error}; a follower needs it"));
-            group
-                .host
-                .throttle(frames.as_ref().map_or(0, Frames::size_bytes))
-                .await;
-            if frames.is_err() {
-                group.host.scheduler.sleep(Duration::from_secs(10)).await;
-            }
-            group.step(|core| {
-                core.is_fetching = false;
-                if (core.raft.term, core.raft.state) == (term, StateRole::Leader) {
-                    core.send_fetched(frames.unwrap_or_default());
-                }
-            });
-        });
-    }
 }
 
 impl Core {
@@ -495,33 +393,16 @@ impl Core {
         log.committed.min(log.persisted)
     }
 
+    pub fn is_vote_saved(&self) -> bool {
+        self.saved == Some(self.vote())
+    }
+
     fn vote(&self) -> Vote {
         Vote {
             term: self.raft.term,
             voted_for: self.raft.vote,
             is_blank: self.follow.is_blank,
         }
-    }
-
-    fn send_fetched(&mut self, frames: Frames) {
-        let Some(first) = frames.headers().next().map(|frame| frame.index.0) else {
-            return;
-        };
-        self.raft.mut_store().fetched = frames;
-        let last_index = self.raft.raft_log.last_index();
-        for id in self.members.all().map(raft_id) {
-            let next_of = |raft: &Raft<_>| raft.prs().get(id).map(|progress| progress.next_idx);
-            while let Some(next) = next_of(&self.raft)
-                && id != self.raft.id
-                && (first..=last_index).contains(&next)
-            {
-                self.raft.send_append(id);
-                if next_of(&self.raft) == Some(next) {
-                    break;
-                }
-            }
-        }
-        self.raft.mut_store().fetched = Frames::default();
     }
 }
 

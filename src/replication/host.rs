@@ -1,14 +1,13 @@
-//! What the groups of one shard share: a clock, a way to the peers, and a rate for catching up.
+//! What the groups of one shard share: a clock, a way to the peers, and the means for catching up.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::timing::{HANDOVER, TICK, TICKS_PER_HEARTBEAT};
-use super::{Envelope, Group, Members};
+use super::{Backlogs, Envelope, Fitness, Group, Members};
 use crate::model::{LeaderEpoch, NodeId, PartitionKey};
 use crate::runtime::{Pacer, Scheduler, Signal};
 
@@ -32,10 +31,9 @@ pub struct Replication {
     pub(super) scheduler: Rc<dyn Scheduler>,
     pub(super) transport: Rc<dyn Transport>,
     pub(super) is_leaving: Cell<bool>,
+    pub(super) disk_fitness: Cell<Fitness>,
+    pub backlogs: Backlogs,
     groups: RefCell<BTreeMap<PartitionKey, Weak<Group>>>,
-    catch_up_bytes_per_second: u64,
-    /// The uptime by which all that was sent to catch up has been paid for.
-    caught_up_until: Cell<Duration>,
     version: Cell<u64>,
     changed: Signal,
 }
@@ -49,12 +47,12 @@ impl Replication {
     ) -> Rc<Self> {
         let host = Rc::new(Self {
             node,
+            backlogs: Backlogs::new(scheduler.clone(), catch_up_bytes_per_second),
             scheduler,
             transport,
             is_leaving: Cell::new(false),
             groups: RefCell::default(),
-            catch_up_bytes_per_second: catch_up_bytes_per_second.max(1),
-            caught_up_until: Cell::default(),
+            disk_fitness: Cell::default(),
             version: Cell::new(0),
             changed: Signal::default(),
         });
@@ -78,7 +76,7 @@ impl Replication {
         &self.changed
     }
 
-    /// Hands a partition that this shard leads to a voter that is in sync. Says whether that has begun.
+    /// Hands a partition that this shard leads to a voter that is in sync and fit. Says whether that has begun.
     pub fn elect(&self, key: PartitionKey, to: NodeId) -> bool {
         let group = self.groups.borrow().get(&key).and_then(Weak::upgrade);
         group.is_some_and(|group| group.hand_over(Some(to)))
@@ -96,15 +94,9 @@ impl Replication {
         }
     }
 
-    /// Waits for as long as these bytes take at the rate for catching up, after those before them.
-    pub async fn throttle(&self, bytes: usize) {
-        let now = self.scheduler.uptime();
-        let cost = Duration::from_secs_f64(bytes as f64 / self.catch_up_bytes_per_second as f64);
-        let start = self.caught_up_until.get().max(now);
-        self.caught_up_until.set(start + cost);
-        if start > now {
-            self.scheduler.sleep(start - now).await;
-        }
+    /// No replica of this shard counts as fitter than this.
+    pub fn set_disk_fitness(&self, fitness: Fitness) {
+        self.disk_fitness.set(fitness);
     }
 
     pub(super) fn register(&self, group: &Rc<Group>) {

@@ -1,4 +1,4 @@
-//! What a leader does beyond Raft: its lease, the in-sync replicas, moving members, and handing over.
+//! What a leader does beyond Raft: its lease, the in-sync replicas, and moving members.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -8,27 +8,28 @@ use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
 
 use super::group::{Core, Group};
-use super::timing::{
-    ABDICATION, ELECTION_SPREAD, HANDOVER, LEASE, PROMISE, REBALANCE, SYNC_LAG, SYNC_SILENCE,
-};
+use super::handover::Handover;
+use super::timing::{ABDICATION, ELECTION_SPREAD, LEASE, PROMISE, SYNC_LAG, SYNC_SILENCE};
 use super::wire::{Kind, RaftNote};
-use super::{CatchUp, Leadership, Note, epoch_of, node_of, raft_id, store};
+use super::{CatchUp, Fitness, Leadership, Members, Note, epoch_of, node_of, raft_id, store};
 use crate::model::{LeaderEpoch, LogIndex, NodeId};
 use crate::storage::Frame;
 
 /// One term of leading. Times are uptimes.
 pub struct Lead {
-    term: u64,
+    pub term: u64,
     /// The term's first entry. Until it is applied, the state may lack what earlier leaders acknowledged.
     pub opening: Frame,
     since: Duration,
     lease_until: Duration,
-    followers: BTreeMap<NodeId, Follower>,
+    pub followers: BTreeMap<NodeId, Follower>,
     /// What was committed at the last heartbeat, which a follower must reach to stay in sync.
-    sync_goal: u64,
-    handover: Option<Handover>,
-    /// No handover is begun unasked before this, after one that failed.
-    rebalance_at: Duration,
+    pub sync_goal: u64,
+    pub handover: Option<Handover>,
+    pub failed_handover_at: Option<Duration>,
+    pub has_been_ready: bool,
+    /// The damaged follower whose turn it is to start again, and until when.
+    pub mending: Option<(NodeId, Duration)>,
     /// Whether a write waits for more copies than a majority.
     is_counting_copies: bool,
     had_lease: bool,
@@ -36,26 +37,28 @@ pub struct Lead {
 }
 
 #[derive(Default)]
-struct Follower {
+pub struct Follower {
     heard_at: Duration,
     /// When the last heartbeat that it answered was sent.
     vouched_at: Option<Duration>,
     caught_up_at: Option<Duration>,
-    in_sync_since: Duration,
-    is_leaving: bool,
-}
-
-struct Handover {
-    to: NodeId,
-    deadline: Duration,
-    /// From then on the successor may be elected at any moment, so the lease is void for good.
-    is_called: bool,
+    /// Since when it has been in sync and fit, if it is.
+    pub steady_since: Duration,
+    pub fitness: Fitness,
+    /// The leader's last entry when this follower came in touch, or lost its files.
+    pub backlog_end: Option<u64>,
+    /// It has committed another entry than the leader has here.
+    pub diverged_at: Option<u64>,
 }
 
 impl Follower {
-    fn is_in_sync(&self, now: Duration) -> bool {
+    pub fn is_heard(&self, now: Duration) -> bool {
+        now < self.heard_at + SYNC_SILENCE
+    }
+
+    pub fn is_in_sync(&self, now: Duration) -> bool {
         let is_recent = |caught_up_at| now < caught_up_at + SYNC_LAG;
-        now < self.heard_at + SYNC_SILENCE && self.caught_up_at.is_some_and(is_recent)
+        self.is_heard(now) && self.caught_up_at.is_some_and(is_recent)
     }
 }
 
@@ -102,11 +105,16 @@ impl Group {
         self.step(|core| core.propose(frame));
     }
 
-    /// How many voters are in sync, and how many there are.
+    /// How many voters are in sync, and how many there are. The voters that an unclean election
+    /// put out count until they are back.
     pub fn in_sync_count(&self) -> (usize, usize) {
         let core = self.core.borrow();
         let in_sync = self.in_sync(&core, self.host.scheduler.uptime()).count();
-        (in_sync, core.members.voters.len())
+        let (voters, wanted) = (core.members.voters.len(), core.assignment.replicas.len());
+        match voters < wanted && self.has_leapt() {
+            true => (in_sync, wanted),
+            false => (in_sync, voters),
+        }
     }
 
     /// Whether `count` voters, or all there are, have a committed entry. Until they do, each
@@ -141,40 +149,15 @@ impl Group {
         self.core.borrow().lead.as_ref()?.reported.clone()
     }
 
-    fn in_sync<'a>(&'a self, core: &'a Core, now: Duration) -> impl Iterator<Item = NodeId> {
+    pub(super) fn in_sync<'a>(
+        &'a self,
+        core: &'a Core,
+        now: Duration,
+    ) -> impl Iterator<Item = NodeId> {
         core.members.voters.iter().copied().filter(move |&node| {
             let lead = core.lead.as_ref();
             lead.is_some_and(|lead| node == self.host.node || lead.is_in_sync(node, now))
         })
-    }
-
-    /// Begins a handover, to the given voter or to the best. Says whether one is under way.
-    pub(super) fn hand_over(self: &Rc<Self>, to: Option<NodeId>) -> bool {
-        self.step(|core| self.begin_handover(core, to, self.host.scheduler.uptime()))
-    }
-
-    fn begin_handover(&self, core: &mut Core, to: Option<NodeId>, now: Duration) -> bool {
-        let Some(lead) = &mut core.lead else {
-            return false;
-        };
-        let is_fit = |node: &NodeId| {
-            let follower = lead.followers.get(node);
-            to.is_none_or(|to| to == *node)
-                && core.members.voters.contains(node)
-                && follower.is_some_and(|follower| follower.is_in_sync(now) && !follower.is_leaving)
-        };
-        if lead.handover.is_none()
-            && let Some(to) = core.assignment.replicas.iter().copied().find(is_fit)
-        {
-            lead.handover = Some(Handover {
-                to,
-                deadline: now + HANDOVER,
-                is_called: false,
-            });
-        }
-        let is_under_way = lead.handover.is_some();
-        self.advance_lead(core);
-        is_under_way
     }
 
     /// Starts or ends a [`Lead`], as Raft's role has changed.
@@ -194,7 +177,9 @@ impl Group {
             followers: BTreeMap::new(),
             sync_goal: core.raft.raft_log.last_index(),
             handover: None,
-            rebalance_at: now,
+            failed_handover_at: None,
+            has_been_ready: false,
+            mending: None,
             is_counting_copies: false,
             had_lease: false,
             reported: None,
@@ -206,6 +191,7 @@ impl Group {
     pub(super) fn end_lead(&self, core: &mut Core) {
         if core.lead.take().is_some() {
             let now = self.host.scheduler.uptime();
+            core.follow.unled_since = now + PROMISE;
             core.follow.election_at = now + PROMISE + self.jitter(ELECTION_SPREAD);
             self.version.update(|version| version + 1);
             self.host.note_change();
@@ -225,8 +211,8 @@ impl Group {
             return;
         };
         // A heartbeat's answer may have been overtaken by a later acknowledgement, and prove nothing.
-        if note.last_index < progress.matched && (note.is_blank || note.reject) {
-            // It has lost entries that it had, with its disk.
+        let has_lost_entries = note.last_index < progress.matched && (note.is_blank || note.reject);
+        if has_lost_entries {
             progress.matched = 0;
             progress.become_probe();
             progress.next_idx = note.last_index + 1;
@@ -249,10 +235,22 @@ impl Group {
             .get(id)
             .map_or(0, |progress| progress.matched);
         let follower = lead.followers.entry(from).or_default();
-        if !follower.is_in_sync(now) {
-            (follower.in_sync_since, follower.caught_up_at) = (now, None);
+        if has_lost_entries || !follower.is_heard(now) {
+            follower.backlog_end = None;
         }
-        (follower.heard_at, follower.is_leaving) = (now, note.is_leaving);
+        follower.backlog_end.get_or_insert(last_index);
+        if !follower.is_in_sync(now) {
+            (follower.steady_since, follower.caught_up_at) = (now, None);
+        }
+        follower.heard_at = now;
+        if note.kind == Kind::HeartbeatResponse {
+            follower.fitness = note.fitness();
+        } else if note.is_leaving && follower.fitness == Fitness::Fit {
+            follower.fitness = Fitness::Unready;
+        }
+        if follower.fitness != Fitness::Fit {
+            follower.steady_since = now;
+        }
         if note.is_blank {
             follower.caught_up_at = None;
         } else if matched >= lead.sync_goal {
@@ -300,37 +298,18 @@ impl Group {
     /// Does at once what need not wait for a tick.
     pub(super) fn advance_lead(&self, core: &mut Core) {
         self.note_role(core);
-        let (certain, last_index) = (core.certain_index(), core.raft.raft_log.last_index());
         let Some(lead) = &core.lead else { return };
         if lead.reported.is_none() {
             self.report(core, self.host.scheduler.uptime());
         }
-        // Every write in flight is answered first, so that a handover fails none.
-        if let Some(handover) = core.lead.as_mut().and_then(|lead| lead.handover.as_mut())
-            && !handover.is_called
-            && certain == last_index
-            && core
-                .raft
-                .prs()
-                .get(raft_id(handover.to))
-                .is_some_and(|to| to.matched == last_index)
-        {
-            handover.is_called = true;
-            core.raft.send_timeout_now(raft_id(handover.to));
-            self.version.update(|version| version + 1);
-        }
+        self.call_successor(core);
     }
 
     pub(super) fn tick_lead(&self, core: &mut Core, now: Duration, is_heartbeat: bool) {
         self.renew_lease(core, now);
+        let has_failed_over = self.expire_handover(core, now);
         let Some(lead) = &mut core.lead else { return };
-        let overdue = lead.handover.take_if(|handover| now >= handover.deadline);
-        if overdue.is_some() {
-            lead.rebalance_at = now + 6 * REBALANCE;
-        }
-        if overdue.is_some_and(|handover| handover.is_called)
-            || now >= lead.lease_until + ABDICATION
-        {
+        if has_failed_over || now >= lead.lease_until + ABDICATION {
             let term = core.raft.term;
             return core.raft.become_follower(term, 0);
         }
@@ -345,8 +324,13 @@ impl Group {
         if std::mem::take(&mut lead.is_counting_copies) {
             self.version.update(|version| version + 1);
         }
+        self.choose_follower_to_mend(core, now);
         core.raft.bcast_heartbeat();
-        for id in core.raft.store().behind.take() {
+        // One that has just caught up is noted as behind by the very answer that says so.
+        let swept = self.log.swept_through().0;
+        let is_behind =
+            |id: &u64| (core.raft.prs().get(*id)).is_some_and(|it| it.next_idx <= swept);
+        for id in (core.raft.store().behind.take().into_iter()).filter(is_behind) {
             self.send_to(
                 core,
                 node_of(id),
@@ -355,7 +339,7 @@ impl Group {
             );
         }
         self.move_members(core, now);
-        self.rebalance(core, now);
+        self.review_lead(core, now);
         self.report(core, now);
     }
 
@@ -372,30 +356,18 @@ impl Group {
             .members
             .step_towards(&core.assignment, self.host.node, is_in_sync)
         {
-            let header = store::opening_frame(lead.term, self.log.accepted()).header;
-            core.propose(&Frame::new(header, next.encode(), bytes::Bytes::new(), 0));
+            self.propose_members(core, &next);
         }
     }
 
-    fn rebalance(&self, core: &mut Core, now: Duration) {
-        let Some(lead) = core.lead.as_ref().filter(|lead| now >= lead.rebalance_at) else {
-            return;
-        };
-        let (wanted, members) = (&core.assignment.replicas, &core.members);
-        if core.assignment.version < members.version || !core.proposed_members.is_empty() {
-            return;
-        }
-        let is_steady = |node: &&NodeId| {
-            let follower = lead.followers.get(node);
-            follower.is_some_and(|follower| now >= follower.in_sync_since + REBALANCE)
-        };
-        if let Some(&preferred) = wanted.first().filter(is_steady) {
-            self.begin_handover(core, Some(preferred), now);
-        } else if !wanted.contains(&self.host.node)
-            && wanted.iter().all(|node| members.voters.contains(node))
-        {
-            self.begin_handover(core, None, now);
-        }
+    pub(super) fn propose_members(&self, core: &mut Core, members: &Members) {
+        let header = store::opening_frame(core.raft.term, self.log.accepted()).header;
+        core.propose(&Frame::new(
+            header,
+            members.encode(),
+            bytes::Bytes::new(),
+            0,
+        ));
     }
 
     /// Tells the shard what to tell the cluster, once this leader can serve.
@@ -430,7 +402,7 @@ impl Core {
         }
     }
 
-    fn matched(&self, node: NodeId) -> u64 {
+    pub fn matched(&self, node: NodeId) -> u64 {
         let progress = self.raft.prs().get(raft_id(node));
         progress.map_or(0, |progress| progress.matched)
     }

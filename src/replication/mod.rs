@@ -4,19 +4,28 @@
 //! clock and a [`Transport`], and adds leases, in-sync replicas, and a replica that has lost its disk.
 //! A single node has no group, and runs none of this.
 
+mod backlog;
+mod ballots;
+mod fitness;
 mod group;
+mod handover;
 mod host;
 mod lead;
 mod members;
 mod receive;
+mod send;
 mod store;
 mod timing;
+mod unclean;
 mod vote;
 mod wire;
 
+pub use backlog::{Backlogs, PullTurn};
+pub use fitness::Fitness;
 pub use group::Group;
 pub use host::{Leadership, Replication, Transport};
 pub use members::{Assignment, Members};
+pub use unclean::Candidacy;
 pub use wire::{CatchUp, Cursor, Envelope, MAX_ENVELOPE_BYTES, Note, Outbox};
 
 use crate::model::{LeaderEpoch, NodeId};

@@ -2,12 +2,14 @@
 //!
 //! The Raft crate panics on a message that cannot be, so each is checked before it gets there.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
 use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
 
+use super::fitness::Assurance;
 use super::group::{Core, Group};
 use super::timing::{ELECTION_RETRY, ELECTION_SPREAD, PROMISE, TICK};
 use super::wire::{Kind, RaftNote};
@@ -23,6 +25,11 @@ pub struct Follow {
     /// A leader's lease may count on this replica until then.
     pub promised_until: Duration,
     pub election_at: Duration,
+    /// When a fit replica could first have stood, after the last leader.
+    pub unled_since: Duration,
+    /// Given to this candidate, and not counted yet.
+    pub blank_votes: BTreeMap<NodeId, Message>,
+    pub assurance: Assurance,
     /// The first election is tried at every tick until then, since the others may not be open yet.
     pub hurry_until: Duration,
     /// The last term in which it gave its own candidacy more time.
@@ -51,6 +58,10 @@ impl Group {
     fn hear(&self, core: &mut Core, from: NodeId, note: RaftNote, frames: &[Frame], now: Duration) {
         let is_from_leader = matches!(note.kind, Kind::Append | Kind::Heartbeat);
         let is_from_leader = is_from_leader && note.term >= core.raft.term;
+        let is_answer = matches!(note.kind, Kind::AppendResponse | Kind::HeartbeatResponse);
+        if is_answer && !self.check_lineage(core, from, &note) {
+            return;
+        }
         let mut message = Message {
             msg_type: note.kind.message_type(),
             from: raft_id(from),
@@ -72,6 +83,12 @@ impl Group {
             core.follow.hear_leader(&note, now);
             core.follow.election_at = core.follow.promised_until + self.jitter(ELECTION_SPREAD);
         }
+        if note.kind == Kind::Heartbeat && is_from_leader {
+            core.follow.assurance = note.assurance();
+            if (note.disputed_entry()).is_some_and(|entry| self.yield_to(core, entry)) {
+                return;
+            }
+        }
         if note.kind == Kind::Heartbeat {
             core.follow.stamp = note.stamp;
             // The leader may remember entries as ours that went with our disk.
@@ -79,9 +96,19 @@ impl Group {
                 message.commit = note.commit.min(core.follow.matched);
             }
         }
-        let sent_before = core.raft.msgs.len();
-        // An error only says that the message was of no use.
-        core.raft.step(message).ok();
+        let (sent_before, term_before) = (core.raft.msgs.len(), core.raft.term);
+        let is_ballot = matches!(note.kind, Kind::PreVoteResponse | Kind::VoteResponse);
+        if is_ballot && note.is_blank && !note.reject {
+            core.follow.blank_votes.insert(from, message);
+        } else {
+            // An error only says that the message was of no use.
+            core.raft.step(message).ok();
+        }
+        if is_ballot {
+            core.count_blank_votes();
+        }
+        core.follow.has_heard |= note.kind == Kind::Vote;
+        self.note_leap(core, term_before);
 
         let answers = &core.raft.msgs[sent_before..];
         let granted = |kind| {
@@ -97,7 +124,7 @@ impl Group {
         {
             core.follow.election_at = now + PROMISE + self.jitter(ELECTION_SPREAD);
         }
-        if matches!(note.kind, Kind::AppendResponse | Kind::HeartbeatResponse) {
+        if is_answer {
             self.hear_follower(core, from, &note, now);
         }
         self.note_progress(core);
@@ -110,7 +137,11 @@ impl Group {
             .matched
             .max(raft.raft_log.committed)
             .min(raft.raft_log.persisted);
-        if follow.is_blank && follow.term == raft.term && raft.leader_id != 0 && held >= follow.goal
+        if follow.is_blank
+            && follow.term == raft.term
+            && raft.leader_id != 0
+            && held >= follow.goal
+            && self.raft_term_at(follow.goal) == follow.term
         {
             follow.is_blank = false;
             // It may have voted in this term before it lost its disk.
@@ -160,7 +191,11 @@ impl Group {
             true => now + TICK / 2,
             false => now + ELECTION_RETRY + self.jitter(ELECTION_RETRY),
         };
-        if core.can_lead() && !self.host.is_leaving.get() && now >= core.follow.promised_until {
+        let is_alone = core.members.voters == [self.host.node];
+        let is_willing = (self.fitness().reluctance()).is_some_and(|wait| {
+            is_alone || wait.is_zero() || now >= core.follow.unled_since + wait
+        });
+        if core.can_lead() && is_willing && now >= core.follow.promised_until {
             let hup = Message {
                 msg_type: MessageType::MsgHup,
                 ..Message::default()
@@ -169,12 +204,7 @@ impl Group {
         }
     }
 
-    /// Whether this node is its leader, as far as it knows.
-    pub fn follows(&self, node: NodeId) -> bool {
-        self.has_leader() && self.core.borrow().raft.leader_id == raft_id(node)
-    }
-
-    pub(super) fn has_leader(&self) -> bool {
+    pub fn has_leader(&self) -> bool {
         let (core, now) = (self.core.borrow(), self.host.scheduler.uptime());
         match &core.lead {
             Some(lead) => lead.has_lease(now),
@@ -190,7 +220,7 @@ impl Group {
 impl Follow {
     fn hear_leader(&mut self, note: &RaftNote, now: Duration) {
         (self.has_heard, self.hurry_until) = (true, Duration::ZERO);
-        self.promised_until = now + PROMISE;
+        (self.promised_until, self.unled_since) = (now + PROMISE, now + PROMISE);
         if self.term != note.term {
             (self.term, self.goal, self.matched) = (note.term, note.last_index, 0);
         }
@@ -215,7 +245,7 @@ impl Core {
                     Some(lead) => lead.has_lease(now),
                     None => now < self.follow.promised_until,
                 };
-                !self.follow.is_blank && (note.is_handover || !is_promised)
+                (!self.follow.is_blank || note.asks_blank()) && (note.is_handover || !is_promised)
             }
             Kind::TimeoutNow => self.can_lead(),
             Kind::Append => {

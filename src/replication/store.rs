@@ -17,14 +17,44 @@ use crate::storage::{Frame, FrameHeader, Frames, Log, Seek, Tip};
 pub struct RaftStore {
     pub log: Rc<Log>,
     pub initial: RaftState,
-    /// Appended and not yet durable, so not yet in the log's cache.
-    pub unwritten: VecDeque<Frame>,
+    pub unwritten: Unwritten,
     /// Just read from disk for a follower, whatever the cache has made of them.
     pub fetched: Frames,
     /// The lowest entry that a follower needs from disk.
     pub wanted: Cell<Option<LogIndex>>,
     /// Followers whose next entry has been swept.
     pub behind: RefCell<Vec<u64>>,
+}
+
+/// Appended and not yet durable, so not yet in the log's cache.
+#[derive(Default)]
+pub struct Unwritten {
+    frames: VecDeque<Frame>,
+    size_bytes: usize,
+}
+
+impl Unwritten {
+    pub fn push(&mut self, frame: Frame) {
+        self.size_bytes += Self::cost(&frame);
+        self.frames.push_back(frame);
+    }
+
+    pub fn drop_through(&mut self, index: LogIndex) {
+        while (self.frames.front()).is_some_and(|frame| frame.header.index <= index)
+            && let Some(frame) = self.frames.pop_front()
+        {
+            self.size_bytes -= Self::cost(&frame);
+        }
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.size_bytes
+    }
+
+    /// The log's queue has each frame too.
+    fn cost(frame: &Frame) -> usize {
+        frame.header.size_bytes() + 2 * size_of::<Frame>()
+    }
 }
 
 /// A frame's header and head travel in an entry's context, and its body, uncopied, as its data.
@@ -65,9 +95,10 @@ pub fn opening_frame(term: u64, tip: Tip) -> Frame {
 impl RaftStore {
     /// The frames from this one on, as far as one place in memory has them.
     fn in_memory(&self, first: LogIndex) -> Option<Box<dyn Iterator<Item = Frame> + '_>> {
-        let oldest = self.unwritten.front().map(|frame| frame.header.index.0);
+        let unwritten = &self.unwritten.frames;
+        let oldest = unwritten.front().map(|frame| frame.header.index.0);
         if let Some(skip) = oldest.and_then(|oldest| first.0.checked_sub(oldest)) {
-            return Some(Box::new(self.unwritten.iter().skip(skip as usize).cloned()));
+            return Some(Box::new(unwritten.iter().skip(skip as usize).cloned()));
         }
         let frames = match self.fetched.headers().any(|frame| frame.index == first) {
             true => self.fetched.clone(),

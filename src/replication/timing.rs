@@ -25,10 +25,14 @@ pub const BLANK_SILENCE: Duration = ms(4000);
 pub const SYNC_SILENCE: Duration = ms(2500);
 /// and has had all that was committed no longer ago than this.
 pub const SYNC_LAG: Duration = ms(10_000);
-/// The preferred replica is given the lead once it has been in sync for this long.
+/// The preferred replica is given the lead once it has been in sync and fit for this long.
 pub const REBALANCE: Duration = ms(5000);
 /// A handover is given up after this long.
 pub const HANDOVER: Duration = ms(2000);
+/// A replica that is not fit leaves the others this long to elect a leader, or a multiple of it.
+pub const RELUCTANCE: Duration = ms(4000);
+/// A leader that has let one damaged follower start again lets no other do so for this long.
+pub const MEND_TURN: Duration = ms(10_000);
 
 const _: () = assert!(LEASE.as_millis() < PROMISE.as_millis());
 const _: () = assert!(LEASE.as_millis() + ABDICATION.as_millis() < BLANK_SILENCE.as_millis());

@@ -7,6 +7,8 @@ use bytes::{Buf, BufMut, Bytes};
 use raft::eraftpb::MessageType;
 use serde::{Deserialize, Serialize};
 
+use super::Fitness;
+use super::fitness::Assurance;
 use crate::model::{LogIndex, Offset, PartitionKey};
 use crate::storage::{Frame, Frames, TermStart, blob};
 
@@ -113,7 +115,77 @@ pub struct RaftNote {
     /// How much of it is both committed and durable.
     pub(super) certain_index: u64,
     pub(super) is_blank: bool,
+    /// The sender should not be given the lead, for whatever reason.
     pub(super) is_leaving: bool,
+}
+
+/// What a note carries in fields that Raft has no use for in its kind. A node that knows nothing of
+/// these ignores them, and leaves them zero, which therefore claims nothing.
+impl RaftNote {
+    /// Of an answer to a heartbeat.
+    pub(super) fn fitness(&self) -> Fitness {
+        match Fitness::ALL.get(self.reject_hint as usize) {
+            Some(&fitness) if (fitness != Fitness::Fit) == self.is_leaving => fitness,
+            _ => Fitness::Leaving,
+        }
+    }
+
+    pub(super) fn set_fitness(&mut self, fitness: Fitness) {
+        self.reject_hint = fitness as u64;
+    }
+
+    /// Of an answer to a leader: the index and the term of the entry at `certain_index`.
+    pub(super) fn certain_entry(&self) -> Option<(u64, u64)> {
+        (self.commit_term > 0).then_some((self.certain_index, self.commit_term))
+    }
+
+    pub(super) fn set_certain_term(&mut self, term: u64) {
+        self.commit_term = term;
+    }
+
+    /// Of a heartbeat.
+    pub(super) fn assurance(&self) -> Assurance {
+        Assurance {
+            sound_copies: self.reject_hint,
+            may_mend: self.reject,
+        }
+    }
+
+    pub(super) fn set_assurance(&mut self, assurance: Assurance) {
+        (self.reject_hint, self.reject) = (assurance.sound_copies, assurance.may_mend);
+    }
+
+    /// Of a heartbeat: the index and the term of an entry in which the two logs seem to differ.
+    pub(super) fn disputed_entry(&self) -> Option<(u64, u64)> {
+        (self.index > 0).then_some((self.index, self.log_term))
+    }
+
+    pub(super) fn set_disputed_entry(&mut self, index: u64, term: u64) {
+        (self.index, self.log_term) = (index, term);
+    }
+
+    /// Of a request for a vote: the candidate knows what a blank replica's vote is worth.
+    pub(super) fn asks_blank(&self) -> bool {
+        self.reject_hint == 1
+    }
+
+    pub(super) fn set_asks_blank(&mut self, asks: bool) {
+        self.reject_hint = asks.into();
+    }
+}
+
+impl Note {
+    /// Whether its sender has every committed entry, and knows of nothing wrong with its copy.
+    pub fn shows_sound_copy(&self, replicas: usize) -> bool {
+        let Self::Raft(note) = self else { return false };
+        // Of two voters, each has all that was committed.
+        let is_whole = match note.kind {
+            Kind::Heartbeat => true,
+            Kind::PreVote => replicas == 2 && note.asks_blank(),
+            _ => false,
+        };
+        is_whole && !note.is_leaving
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

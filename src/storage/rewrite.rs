@@ -58,7 +58,8 @@ impl<'a> Rewrite<'a> {
         Ok(())
     }
 
-    async fn write_pending(&mut self) -> Result<(), StorageError> {
+    /// Leaves no frame in memory.
+    pub async fn write_pending(&mut self) -> Result<(), StorageError> {
         let (Some(first), Some(last)) = (self.pending.first(), self.pending.last()) else {
             return Ok(());
         };

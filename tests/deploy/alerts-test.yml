@@ -9,6 +9,8 @@ tests:
       - {series: 'whittle_partitions_damaged{instance="well",shard="0"}', values: 0x130}
       - {series: 'whittle_partitions_offline{instance="sick",shard="0"}', values: 1x130}
       - {series: 'whittle_partitions_offline{instance="well",shard="0"}', values: 0x130}
+      - {series: 'whittle_disk_unwell{instance="sick",shard="0"}', values: 1x130}
+      - {series: 'whittle_disk_unwell{instance="well",shard="0"}', values: 0x130}
       - {series: 'whittle_partitions_leaderless{instance="sick"}', values: 1x130}
       - {series: 'whittle_partitions_leaderless{instance="well"}', values: 0x130}
       - {series: 'whittle_partitions_under_replicated{instance="sick"}', values: 1x130}
@@ -68,6 +70,7 @@ tests:
           - {labels: '{alertname="WhittleDown"}', value: 1}
           - {labels: '{alertname="WhittlePartitionsDamaged"}', value: 1}
           - {labels: '{alertname="WhittlePartitionsOffline"}', value: 1}
+          - {labels: '{alertname="WhittleDiskUnwell"}', value: 1}
           - {labels: '{alertname="WhittleDiskFull"}', value: 1}
           - {labels: '{alertname="WhittleDiskFillingUp"}', value: 1}
           - {labels: '{alertname="WhittleDiskSlow"}', value: 1}
