@@ -17,6 +17,7 @@ mod process;
 mod replicated;
 mod script;
 mod seeds;
+mod staged;
 mod topic;
 mod wire;
 mod workload;

@@ -3,6 +3,7 @@
 mod failures;
 mod membership;
 mod peers;
+mod unclean;
 mod upgrade;
 
 use kafka_protocol::messages::alter_partition_reassignments_request::{
