@@ -64,6 +64,7 @@ async fn set_aside(store: &Store, dir: &Path, names: &[String]) -> Result<(), St
     let folder = dir.join(SETTING_ASIDE);
     store.create_dir(&folder).await?;
     store.sync_dir(dir).await?;
+    store.remove_witness(dir).await?;
     for name in names.iter().filter(|name| !name.starts_with(SET_ASIDE)) {
         rename(dir.join(name), folder.join(name)).await?;
     }

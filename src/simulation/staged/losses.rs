@@ -59,6 +59,19 @@ fn a_replica_that_cannot_be_opened_is_offline_until_it_has_a_leader_to_copy_from
 }
 
 #[test]
+fn a_replica_whose_directory_is_gone_is_copied_again() {
+    let mut stage = filled(3);
+    stage.stop(2);
+    let (segment, _) = &stage.find(2, VALUES[0])[0];
+    let disk = stage.nodes[2].drive.mount();
+    let removed = disk.remove(segment.parent().unwrap());
+    stage.world.block_on(removed).unwrap();
+    stage.start(2);
+    stage.wait(secs(1));
+    expect_mended(&stage, 2);
+}
+
+#[test]
 fn a_power_cut_while_files_are_set_aside_only_delays_the_copy() {
     for calls in 1..20 {
         let mut stage = filled(3);
