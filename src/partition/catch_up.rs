@@ -81,8 +81,9 @@ impl Partition {
         match note {
             CatchUp::Behind => {
                 let now = self.shared.scheduler().uptime();
-                progress.told.set(Some((from, now)));
-                if !progress.is_wanted.replace(true) {
+                // The first may have been sent before the leader heard that a catch-up has just ended.
+                let is_repeated = progress.told.replace(Some((from, now))).is_some();
+                if is_repeated && !progress.is_wanted.replace(true) {
                     self.spawn(self.clone().run_catch_up(group, from));
                 }
             }

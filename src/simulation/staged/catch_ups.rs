@@ -139,11 +139,13 @@ fn a_follower_that_is_slow_to_open_is_not_left_behind_by_one_sweep_after_another
     let mut stage = Stage::with(3, &config);
     let write = |stage: &Stage| drop(stage.send(0, "k", "v"));
     stage.stop(2);
-    for _ in 0..5 {
-        write(&stage);
-        stage.wait(secs(1));
-    }
-    (stage.nodes[2].drive.latency).set(std::time::Duration::from_millis(60));
+    let go_on_writing = |stage: &Stage| {
+        for _ in 0..3 {
+            write(stage);
+            stage.wait(secs(1));
+        }
+    };
+    go_on_writing(&stage);
     stage.start(2);
     let ends = Rc::new(Cell::new(0));
     let count = ends.clone();
@@ -155,7 +157,11 @@ fn a_follower_that_is_slow_to_open_is_not_left_behind_by_one_sweep_after_another
         count.update(|count| count + usize::from(is_last));
         true
     });
-    stage.within(secs(15), "it is in sync", |stage| {
+    assert!(stage.world.run_until(secs(5), || ends.get() == 1));
+    stage.nodes[2].gates.writes.shut(true);
+    go_on_writing(&stage);
+    stage.nodes[2].gates.writes.shut(false);
+    stage.within(secs(5), "it is in sync", |stage| {
         write(stage);
         stage.in_sync(0) == 3
     });

@@ -8,8 +8,11 @@ const OFFLINE: &str = "whittle_partitions_offline";
 
 fn filled(nodes: usize) -> Stage {
     let stage = Stage::with(nodes, &[]);
-    stage.write(VALUES);
-    stage.wait(secs(1));
+    // One by one, since the cache keeps the last write.
+    for value in VALUES {
+        stage.write(&[value]);
+        stage.wait(secs(1));
+    }
     stage
 }
 
@@ -106,7 +109,13 @@ fn two_damaged_followers_start_again_one_after_the_other() {
 
 #[test]
 fn no_record_is_destroyed_that_the_others_turn_out_to_lack() {
-    let stage = filled(3);
+    let mut stage = filled(3);
+    // The next write would repeat the last block from memory, and so undo the damage.
+    for node in [1, 2] {
+        stage.stop(node);
+        stage.start(node);
+        stage.settle();
+    }
     damage(&stage, 0, VALUES[0]);
     [1, 2]
         .into_iter()
