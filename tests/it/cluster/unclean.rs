@@ -84,10 +84,8 @@ fn nodes_that_return_after_an_unclean_election_give_up_what_it_lost() {
     cluster.in_sync("t", ALL);
     let signal = |cluster: &Cluster, signal| {
         // SAFETY: it takes no pointer. The child has not been waited for, so the id is still its own.
-        assert_eq!(
-            unsafe { libc::kill(cluster.nodes[&3].pid() as i32, signal) },
-            0
-        );
+        let outcome = unsafe { libc::kill(cluster.nodes[&3].pid() as i32, signal) };
+        assert_eq!(outcome, 0);
     };
     eventually("it has the record", || {
         cluster.nodes[&3].metric("whittle_producers", "") > 0.0
