@@ -19,6 +19,7 @@ mod record;
 mod replication;
 mod runtime;
 mod security;
+mod service;
 #[cfg(test)]
 mod simulation;
 mod storage;

@@ -26,6 +26,7 @@ use crate::partition::{Partitions, Resources};
 use crate::peer::{self, PeerTls};
 use crate::runtime::{self, Acceptor, Report, Shard};
 use crate::security::TlsIdentity;
+use crate::service::Service;
 use crate::storage::DirectDisk;
 use crate::{groups, transactions};
 
@@ -221,7 +222,7 @@ async fn serve(
     shard.call_all(close).await;
     shard.scheduler().sleep(FAREWELL).await;
     shard
-        .call_all(async |front: Rc<Front>| front.close_audit())
+        .call_all(async |service: Rc<Service>| service.close_audit())
         .await;
     tracing::info!("stopped");
     Ok(())
@@ -256,6 +257,7 @@ fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
     shard.provide(Cluster::new(shard.clone(), config.clone(), member));
     groups::start(shard, shares.group_bytes);
     transactions::start(shard, shares.transaction_bytes);
+    shard.provide(Service::start(shard.clone(), config.clone()));
     shard.provide(Front::new(shard.clone(), config, shares.network, keyring));
 }
 

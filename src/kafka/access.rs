@@ -1,19 +1,27 @@
-//! What a request's client may do, and the audit lines of what it did.
+//! Presents a connection's client to the [`Service`], which decides what it may do.
+
+use std::sync::Arc;
 
 use super::Context;
 use super::connection::Connection;
 use super::transport::Close;
+use crate::cluster::{Metadata, Topic};
 use crate::model::ApiError;
-use crate::security::{Acls, Caller, Operation, Resource, ResourceType, Subject};
+use crate::security::{Operation, Resource, ResourceType};
+use crate::service::{Caller, Service};
 
 impl Connection {
-    fn subject(&self, action: &'static str, client: &str, resource: String) -> Subject {
-        Subject {
-            action,
+    pub fn service(&self) -> &Service {
+        &self.front.service
+    }
+
+    pub(super) fn new_caller(&self, request: &'static str, client_id: String) -> Caller {
+        Caller {
             principal: self.principal.borrow().clone(),
-            client: client.to_owned(),
             address: self.peer.ip(),
-            resource,
+            client_id,
+            request,
+            time_slice: self.time_slice.clone(),
         }
     }
 
@@ -25,72 +33,40 @@ impl Connection {
         user: &str,
         cause: &str,
     ) -> Close {
-        let (guard, subject) = (&self.front.guard, self.subject(action, client, user.into()));
-        guard.refusals.add(1);
-        guard.audit.refusal(subject, || cause.to_owned());
+        let caller = self.new_caller("login", client.to_owned());
+        self.front.guard.refusals.add(1);
+        self.service()
+            .audit_failed_login(&caller, action, user, cause);
         Close::Unauthenticated
-    }
-
-    fn decide(&self, by_acls: impl FnOnce(&Acls, Caller) -> bool) -> bool {
-        let (config, principal) = (&self.front.config.security, &*self.principal.borrow());
-        let is_exempt = || config.super_users.iter().any(|it| principal.is(it));
-        let address = self.peer.ip();
-        !config.acls
-            || is_exempt()
-            || by_acls(
-                &self.front.cluster.metadata().acls,
-                Caller { principal, address },
-            )
     }
 }
 
+/// The [`Service`]'s methods of the same names, for this request's caller.
 impl Context {
-    /// Whether the client may do `operation`. Use it where a denial only hides something.
     pub fn may(&self, operation: Operation, resource: Resource) -> bool {
-        self.decide(|acls, caller| acls.allows(caller, operation, resource))
+        self.service().may(&self.caller, operation, resource)
     }
 
-    /// Whether there is any resource of this type on which the client may do `operation`.
     pub fn may_any(&self, operation: Operation, kind: ResourceType) -> bool {
-        self.decide(|acls, caller| acls.allows_any(caller, operation, kind))
+        self.service().may_any(&self.caller, operation, kind)
     }
 
-    /// Refuses with the error that Kafka has for this type of resource, and audits the refusal.
     pub fn authorize(&self, operation: Operation, resource: Resource) -> Result<(), ApiError> {
-        if self.may(operation, resource) {
-            return Ok(());
-        }
-        self.audit_denial(operation, resource);
-        Err(resource.refusal(operation))
+        self.service().authorize(&self.caller, operation, resource)
     }
 
-    pub(super) fn audit_denial(&self, operation: Operation, resource: Resource) {
-        let (guard, subject) = (&self.front.guard, self.did("denied", resource.name()));
-        let detail = || {
-            format!(
-                "{:?} needs {operation:?} on the {:?}",
-                self.api,
-                resource.kind()
-            )
-        };
-        guard.denials.add(1);
-        guard.audit.refusal(subject, detail);
-    }
-
-    /// The subject of an audit line about this request.
-    pub(super) fn did(&self, action: &'static str, resource: impl ToString) -> Subject {
-        self.subject(action, &self.client_id, resource.to_string())
-    }
-
-    pub(super) fn audit_change(
+    pub fn topic<'a>(
         &self,
-        action: &'static str,
-        resource: impl ToString,
-        detail: String,
-    ) {
-        self.front
-            .guard
-            .audit
-            .change(self.did(action, resource), detail);
+        metadata: &'a Metadata,
+        operation: Operation,
+        name: &str,
+    ) -> Result<&'a Arc<Topic>, ApiError> {
+        self.service()
+            .topic(&self.caller, metadata, operation, name)
+    }
+
+    pub fn audit_change(&self, action: &'static str, resource: impl ToString, detail: String) {
+        self.service()
+            .audit_change(&self.caller, action, resource, detail);
     }
 }

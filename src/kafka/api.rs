@@ -26,6 +26,7 @@ const SMALL_STEP_BYTES: usize = 1 << 10;
 
 pub struct Api {
     pub key: ApiKey,
+    pub name: &'static str,
     pub versions: RangeInclusive<i16>,
     pub handler: Handler,
 }
@@ -49,6 +50,7 @@ macro_rules! api {
     ($key:ident, $versions:expr, $kind:ident, raw $handle:expr) => {
         Api {
             key: ApiKey::$key,
+            name: stringify!($key),
             versions: $versions,
             handler: Handler::$kind(|context, body| Box::pin($handle(context, body))),
         }
@@ -76,7 +78,7 @@ macro_rules! api {
 #[rustfmt::skip]
 pub static APIS: &[Api] = &[
     // Versions 0 to 2 are refused, but librdkafka compresses only if they are advertised.
-    Api { key: ApiKey::Produce, versions: 0..=11, handler: Handler::Produce },
+    Api { key: ApiKey::Produce, name: "Produce", versions: 0..=11, handler: Handler::Produce },
     api!(Fetch, 4..=18, Patient, raw fetch::fetch),
     api!(ListOffsets, 1..=10, Prompt, log_offsets::list_offsets),
     api!(Metadata, 0..=13, Prompt, drafted cluster_info::metadata),

@@ -134,9 +134,8 @@ fn find<'a>(
     asked: &MetadataRequestTopic,
 ) -> Result<&'a Topic, ApiError> {
     let Some(name) = name_of(asked) else {
-        let topic = metadata.topic_by_id(TopicId(asked.topic_id))?;
-        context.authorize(Describe, Resource::Topic(&topic.name))?;
-        return Ok(topic);
+        let (service, id) = (context.service(), TopicId(asked.topic_id));
+        return Ok(service.topic_by_id(&context.caller, metadata, Describe, id)?);
     };
     context.authorize(Describe, Resource::Topic(name))?;
     validate_topic_name(name)?;

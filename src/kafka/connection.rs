@@ -24,9 +24,7 @@ use crate::model::Listener;
 use crate::partition::ProducerOrder;
 use crate::runtime::Socket;
 use crate::security::Principal;
-
-/// How long a connection keeps its shard before the reactor gets a turn.
-const SLICE: Duration = Duration::from_millis(1);
+use crate::service::TimeSlice;
 
 /// Lives on one shard from start to end.
 pub struct Connection {
@@ -45,7 +43,7 @@ pub struct Connection {
     pub closing: Cell<Option<Close>>,
     /// As the kernel measured it while the client connected.
     round_trip: Duration,
-    resumed: Cell<Duration>,
+    pub time_slice: Rc<TimeSlice>,
 }
 
 impl Connection {
@@ -58,6 +56,7 @@ impl Connection {
     ) -> io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
             producers: RefCell::new(ProducerOrder::new(&front.memory.sessions)),
+            time_slice: TimeSlice::new(front.scheduler()),
             front,
             id,
             peer,
@@ -68,7 +67,6 @@ impl Connection {
             fetch: fetch::State::default(),
             listener,
             closing: Cell::new(None),
-            resumed: Cell::default(),
         }))
     }
 
@@ -82,7 +80,7 @@ impl Connection {
         let close = {
             let mut work = pin!(self.exchange(&stream, &outlet));
             let timed = poll_fn(|cx| {
-                self.resumed.set(self.front.scheduler().uptime());
+                self.time_slice.restart();
                 work.as_mut().poll(cx)
             });
             timed.await
@@ -115,11 +113,8 @@ impl Connection {
     }
 
     /// Lets the shard do other work, if this connection has kept it for a while.
-    pub async fn pace(&self) {
-        let scheduler = self.front.scheduler();
-        if scheduler.uptime() > self.resumed.get() + SLICE {
-            scheduler.pause().await;
-        }
+    pub fn pace(&self) -> impl Future<Output = ()> {
+        self.time_slice.pace()
     }
 
     async fn read(

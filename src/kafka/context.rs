@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::ops::Deref;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,10 +14,11 @@ use super::connection::Connection;
 use super::decode::{self, Head, Probe};
 use super::memory::Room;
 use super::transport::Close;
-use crate::cluster::{Cluster, Metadata, Topic};
+use crate::cluster::Cluster;
 use crate::model::{ApiError, Endpoint, NodeId};
 use crate::runtime::Shard;
 use crate::security::{Operation, Resource};
+use crate::service::Caller;
 
 /// A request with up to this many fields is small enough to need no more room decoded.
 const FEW_FIELDS: usize = 64;
@@ -30,8 +30,9 @@ pub struct Context {
     pub connection: Rc<Connection>,
     pub api: ApiKey,
     pub version: i16,
-    /// A copy, so it may be kept. Every other string of a request pins the request's buffer.
-    pub client_id: String,
+    /// Its client id is a copy, so it may be kept. Every other string of a request pins the
+    /// request's buffer.
+    pub caller: Caller,
     pub(super) correlation_id: i32,
     received: Duration,
     rooms: RefCell<smallvec::SmallVec<[Room; 2]>>,
@@ -57,10 +58,10 @@ impl Context {
         let (header, body) = decode::header(api.key, head.version, frame)?;
         let context = Self {
             received: connection.front.scheduler().uptime(),
+            caller: connection.new_caller(api.name, header.client_id),
             connection,
             api: api.key,
             version: head.version,
-            client_id: header.client_id,
             correlation_id: header.correlation_id,
             rooms: RefCell::new(smallvec::smallvec![room]),
         };
@@ -144,17 +145,6 @@ impl Context {
     pub fn authorized_operations(&self, operations: &[Operation], resource: Resource) -> i32 {
         let allowed = operations.iter().filter(|op| self.may(**op, resource));
         allowed.fold(0, |bits, operation| bits | 1 << *operation as i32)
-    }
-
-    /// Finds a topic. Authorization comes first, so that a refusal does not say whether it exists.
-    pub fn topic<'a>(
-        &self,
-        metadata: &'a Metadata,
-        operation: Operation,
-        name: &str,
-    ) -> Result<&'a Arc<Topic>, ApiError> {
-        self.authorize(operation, Resource::Topic(name))?;
-        metadata.topic(name)
     }
 }
 

@@ -10,11 +10,13 @@ use super::metrics::Metrics;
 use crate::cluster::Cluster;
 use crate::model::BrokerConfig;
 use crate::runtime::{Scheduler, Shard, Throttle, Turn};
+use crate::service::Service;
 
 /// A service of every shard.
 pub struct Front {
     pub(super) shard: Rc<Shard>,
     pub(super) cluster: Rc<Cluster>,
+    pub(super) service: Rc<Service>,
     pub(super) config: Arc<BrokerConfig>,
     pub(super) memory: Memory,
     pub(super) metrics: Metrics,
@@ -30,7 +32,7 @@ pub struct Front {
 }
 
 impl Front {
-    /// The shard must have its [`Cluster`].
+    /// The shard must have its [`Cluster`] and its [`Service`].
     pub fn new(
         shard: Rc<Shard>,
         config: Arc<BrokerConfig>,
@@ -39,6 +41,7 @@ impl Front {
     ) -> Rc<Self> {
         let front = Rc::new(Self {
             cluster: shard.service(),
+            service: shard.service(),
             shard,
             config,
             memory: Memory::new(memory),
@@ -54,7 +57,6 @@ impl Front {
         let this = front.clone();
         let report = move || std::future::ready(this.report());
         front.shard.report_with(report);
-        front.shard.spawn(front.clone().summarise_audit());
         front
     }
 

@@ -95,13 +95,13 @@ fn read_join(context: &Context, request: JoinGroupRequest) -> Result<Join, Error
         metadata: Bytes::copy_from_slice(&protocol.metadata),
     });
     let prefix = request.group_instance_id.as_deref();
-    let prefix = prefix.unwrap_or(&context.client_id);
+    let prefix = prefix.unwrap_or(&context.caller.client_id);
     Ok(Join {
         identity: identity(&request.member_id, &request.group_instance_id),
         fresh_id: format!("{prefix:.255}-{}", uuid::Uuid::new_v4()),
         protocol_type: request.protocol_type.to_string(),
         profile: Profile {
-            client_id: context.client_id.clone(),
+            client_id: context.caller.client_id.clone(),
             client_host: format!("/{}", context.peer.ip().to_canonical()),
             session_timeout: ms(request.session_timeout_ms),
             rebalance_timeout: ms(match context.version {

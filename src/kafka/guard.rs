@@ -1,7 +1,6 @@
-//! What the connections of one shard share for TLS, SASL and the audit trail.
+//! What the connections of one shard share for TLS and SASL.
 
 use std::io;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -9,13 +8,12 @@ use anyhow::Result;
 use futures_rustls::TlsAcceptor;
 use futures_rustls::server::TlsStream;
 
-use super::Front;
 use super::connection::Connection;
 use super::transport::{Close, Transport};
 use crate::client::remedy;
 use crate::model::BrokerConfig;
 use crate::runtime::{Counter, Report, Socket, Turn};
-use crate::security::{AUDIT_PERIOD, Audit, TlsIdentity, certificate_principal};
+use crate::security::{TlsIdentity, certificate_principal};
 
 /// What rustls may hold for a client that does not read. No budget counts it.
 const TLS_BUFFER_BYTES: usize = 32 << 10;
@@ -58,25 +56,21 @@ impl Keyring {
 
 pub struct Guard {
     pub keyring: Keyring,
-    pub audit: Audit,
     /// One password is stretched at a time, or a crowd of logins would add up to a stall.
     pub stretching: Turn,
     pub logins: Counter,
     pub renewals: Counter,
     pub refusals: Counter,
-    pub denials: Counter,
 }
 
 impl Guard {
     pub fn new(keyring: Keyring) -> Self {
         Self {
             keyring,
-            audit: Audit::default(),
             stretching: Turn::default(),
             logins: Counter::default(),
             renewals: Counter::default(),
             refusals: Counter::default(),
-            denials: Counter::default(),
         }
     }
 
@@ -93,12 +87,6 @@ impl Guard {
                 count.get() as f64,
             );
         }
-        report.counter(
-            "whittle_authorization_denials_total",
-            "Operations that no ACL allowed.",
-            &[],
-            self.denials.get() as f64,
-        );
         if let (true, Some((_, not_after))) = (is_first_shard, &self.keyring.tls) {
             let since_epoch = not_after.duration_since(UNIX_EPOCH).unwrap_or_default();
             report.gauge(
@@ -108,20 +96,6 @@ impl Guard {
                 since_epoch.as_secs_f64(),
             );
         }
-    }
-}
-
-impl Front {
-    pub(super) async fn summarise_audit(self: Rc<Self>) {
-        loop {
-            self.scheduler().sleep(AUDIT_PERIOD).await;
-            self.guard.audit.summarise();
-        }
-    }
-
-    /// Writes the summaries that are still owed, once the last request has been answered.
-    pub fn close_audit(&self) {
-        self.guard.audit.summarise();
     }
 }
 

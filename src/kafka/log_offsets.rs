@@ -190,7 +190,9 @@ pub async fn delete_records(
         let partitions = offsets.into_iter().zip(&mut outcomes);
         let partitions = partitions.map(|((index, offset), outcome)| {
             if let Ok(log_start) = outcome {
-                context.audit_deletion(&name, index, offset, log_start);
+                context
+                    .service()
+                    .audit_deletion(&context.caller, &name, index, offset, log_start);
             }
             DeleteRecordsPartitionResult::default()
                 .with_partition_index(index)

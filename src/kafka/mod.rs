@@ -39,7 +39,6 @@ mod replicas;
 mod reply;
 mod session;
 mod topics;
-mod trail;
 mod transaction_admin;
 mod transactions;
 mod transport;

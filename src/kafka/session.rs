@@ -214,13 +214,13 @@ pub async fn sasl_handshake(
             context.session.attempt.replace(Some(Attempt {
                 mechanism,
                 exchange: Exchange::new(mechanism),
-                client_id: context.client_id.clone(),
+                client_id: context.caller.client_id.clone(),
                 is_bare: context.version == 0,
             }));
             return response;
         }
     };
-    let close = context.turn_away("login_refused", &context.client_id, "", &cause);
+    let close = context.turn_away("login_refused", &context.caller.client_id, "", &cause);
     context.closing.set(Some(close));
     response.with_error_code(context.refuse(&ApiError::new(code, cause)))
 }

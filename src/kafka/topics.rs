@@ -23,7 +23,6 @@ use kafka_protocol::protocol::StrBytes;
 use super::bulk::{WAVE, count_mentions};
 use super::describe_configs::source_code;
 use super::draft::Draft;
-use super::trail::TopicLine;
 use super::transport::Close;
 use super::{Context, text};
 use crate::cluster::{Change, Layout, Metadata, Planner, Topic, TopicRecord};
@@ -32,6 +31,7 @@ use crate::model::{
     is_internal_topic, validate_topic_name,
 };
 use crate::security::{Operation, Resource};
+use crate::service::TopicLine;
 
 /// The response repeats every config of every topic, so this bounds its size.
 const MAX_TOPICS_PER_REQUEST: usize = 5_000;
@@ -109,7 +109,7 @@ pub async fn plan_audited<R>(
             )
         });
     let (value, lines) = planned.await?;
-    context.audit_topics(lines);
+    context.service().audit_topics(&context.caller, lines);
     Ok(value)
 }
 

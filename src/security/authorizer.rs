@@ -14,13 +14,13 @@ use super::{
 
 /// A principal, and the address that it connects from.
 #[derive(Clone, Copy)]
-pub struct Caller<'a> {
+pub struct Requester<'a> {
     pub principal: &'a Principal,
     pub address: IpAddr,
 }
 
-impl Caller<'_> {
-    /// What `entry` says of this caller doing `asked`, if it says anything.
+impl Requester<'_> {
+    /// What `entry` says of this requester doing `asked`, if it says anything.
     fn verdict(self, entry: &Entry, asked: Operation) -> Option<Permission> {
         let (covered, named) = match entry.permission {
             Permission::Allow => (
@@ -96,19 +96,26 @@ impl Acls {
         found
     }
 
-    pub fn allows(&self, caller: Caller, operation: Operation, resource: Resource) -> bool {
+    pub fn allows(&self, requester: Requester, operation: Operation, resource: Resource) -> bool {
         let (kind, name) = (resource.kind(), resource.name());
         let literal = [name, WILDCARD].map(|name| self.literal(kind, name));
         let covering = literal.into_iter().flatten();
         let entries = covering.chain(self.prefixes_of(kind, name)).flatten();
-        let verdicts = entries.filter_map(|entry| caller.verdict(entry, operation));
+        let verdicts = entries.filter_map(|entry| requester.verdict(entry, operation));
         verdicts.min() == Some(Permission::Allow)
     }
 
-    /// Whether there is any resource of this type on which the caller may do `operation`.
-    pub fn allows_any(&self, caller: Caller, operation: Operation, kind: ResourceType) -> bool {
+    /// Whether there is any resource of this type on which the requester may do `operation`.
+    pub fn allows_any(
+        &self,
+        requester: Requester,
+        operation: Operation,
+        kind: ResourceType,
+    ) -> bool {
         let says = |entries: &BTreeSet<Entry>, permission| {
-            let mut verdicts = entries.iter().map(|entry| caller.verdict(entry, operation));
+            let mut verdicts = entries
+                .iter()
+                .map(|entry| requester.verdict(entry, operation));
             verdicts.any(|verdict| verdict == Some(permission))
         };
         let denies = |entries| says(entries, Permission::Deny);
@@ -183,15 +190,15 @@ mod tests {
         set
     }
 
-    fn as_caller<T>(user: &str, address: &str, ask: impl Fn(Caller) -> T) -> T {
-        ask(Caller {
+    fn as_requester<T>(user: &str, address: &str, ask: impl Fn(Requester) -> T) -> T {
+        ask(Requester {
             principal: &Principal::user(user),
             address: address.parse().unwrap(),
         })
     }
 
     fn ann_may(acls: &Acls, operation: Operation, topic: &str) -> bool {
-        as_caller("ann", "::1", |ann| {
+        as_requester("ann", "::1", |ann| {
             acls.allows(ann, operation, Resource::Topic(topic))
         })
     }
@@ -213,7 +220,9 @@ mod tests {
         local.entry.host = "127.0.0.2".into();
         let acls = set(&[local]);
         let may = |user, address, resource| {
-            as_caller(user, address, |caller| acls.allows(caller, Read, resource))
+            as_requester(user, address, |requester| {
+                acls.allows(requester, Read, resource)
+            })
         };
         assert!(may("ann", "127.0.0.2", Resource::Topic("t")));
         assert!(may("ann", "::ffff:127.0.0.2", Resource::Topic("t")));
@@ -225,7 +234,7 @@ mod tests {
     #[test]
     fn an_allowance_that_a_denial_covers_opens_no_topic_at_all() {
         let any = |acls: &[Acl]| {
-            as_caller("ann", "::1", |ann| {
+            as_requester("ann", "::1", |ann| {
                 set(acls).allows_any(ann, Write, ResourceType::Topic)
             })
         };

@@ -14,7 +14,7 @@ pub use acl::{
     ResourceType,
 };
 pub use audit::{AUDIT_PERIOD, Audit, Subject, span_both};
-pub use authorizer::{Acls, Caller};
+pub use authorizer::{Acls, Requester};
 pub use credential::{Credential, ScramHash, Users};
 pub use principal::Principal;
 pub use sasl::{Entropy, Exchange, Rejection, Step};

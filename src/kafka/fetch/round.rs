@@ -18,7 +18,7 @@ use crate::kafka::{Context, Front};
 use crate::model::{ApiError, ShardId};
 use crate::partition::Partitions;
 use crate::runtime::{Reservation, within};
-use crate::security::{Operation, Resource};
+use crate::security::Operation;
 
 /// What a fetch that was woken reads at once. If there is more, the next fetch gets it.
 const WOKEN_BYTES: usize = 256 << 10;
@@ -279,9 +279,9 @@ fn find_topic<'a>(
     match topic {
         TopicRef::Name(name) => context.topic(metadata, Operation::Read, name),
         TopicRef::Id(id) => {
-            let topic = metadata.topic_by_id(*id)?;
-            context.authorize(Operation::Read, Resource::Topic(&topic.name))?;
-            Ok(topic)
+            context
+                .service()
+                .topic_by_id(&context.caller, metadata, Operation::Read, *id)
         }
     }
 }

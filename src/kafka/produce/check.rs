@@ -114,7 +114,11 @@ impl<'a> Checker<'a> {
         }
         let prepared = outcome.map_err(|mut error| {
             if error.code == ErrorCode::TopicAuthorizationFailed {
-                context.audit_denial(Operation::Delete, Resource::Topic(&topic.name));
+                context.service().audit_denial(
+                    &context.caller,
+                    Operation::Delete,
+                    Resource::Topic(&topic.name),
+                );
             }
             let room = MAX_NAMED_RECORDS.saturating_sub(self.named_records);
             error.records = error.records.iter().copied().take(room.max(1)).collect();

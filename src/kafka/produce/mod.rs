@@ -97,7 +97,12 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
         }
         for (place, partition, markers) in marked {
             if let Some(Ok(produced)) = outcomes.get(place) {
-                context.audit_markers(&partition, &markers, produced.base_offset);
+                context.service().audit_markers(
+                    &context.caller,
+                    &partition,
+                    &markers,
+                    produced.base_offset,
+                );
             }
         }
         hold_for_late_writes(&context, routes, &outcomes);
@@ -236,7 +241,7 @@ fn refusal(
     if error.code != ErrorCode::NotLeaderOrFollower
         && let Some(skipped) = front.refusal_log.admit(front.scheduler().uptime())
     {
-        let (topic, client) = (Excerpt(topic), Excerpt(&context.client_id));
+        let (topic, client) = (Excerpt(topic), Excerpt(&context.caller.client_id));
         let (code, record, peer) = (error.code, error.records.first(), context.peer);
         tracing::warn!(
             %topic, partition = index, record, ?code, %client, %peer, skipped,

@@ -1,10 +1,12 @@
-//! The audit lines of requests that end records or change topics.
+//! The audit lines of what callers did, and of what they were refused.
 
-use super::Context;
+use std::rc::Rc;
+
+use super::{Caller, Service};
 use crate::cluster::{Change, Metadata};
 use crate::lifetime::Marker;
 use crate::model::{Offset, PartitionName, SETTINGS, TopicConfig};
-use crate::security::span_both;
+use crate::security::{AUDIT_PERIOD, Operation, Resource, Subject, span_both};
 
 /// The line's range covers the rest.
 const MARKERS_SPELT_OUT: usize = 16;
@@ -55,16 +57,70 @@ impl TopicLine {
     }
 }
 
-impl Context {
-    pub(super) fn audit_topics(&self, lines: Vec<TopicLine>) {
+fn subject(caller: &Caller, action: &'static str, resource: impl ToString) -> Subject {
+    Subject {
+        action,
+        principal: caller.principal.clone(),
+        client: caller.client_id.clone(),
+        address: caller.address,
+        resource: resource.to_string(),
+    }
+}
+
+impl Service {
+    pub(super) async fn summarise_audit(self: Rc<Self>) {
+        loop {
+            self.shard.scheduler().sleep(AUDIT_PERIOD).await;
+            self.audit.summarise();
+        }
+    }
+
+    /// Writes the summaries that are still owed, once the last request has been answered.
+    pub fn close_audit(&self) {
+        self.audit.summarise();
+    }
+
+    /// Records that the caller failed to show that it is `user`.
+    pub fn audit_failed_login(
+        &self,
+        caller: &Caller,
+        action: &'static str,
+        user: &str,
+        cause: &str,
+    ) {
+        self.audit
+            .refusal(subject(caller, action, user), || cause.to_owned());
+    }
+
+    pub fn audit_denial(&self, caller: &Caller, operation: Operation, resource: Resource) {
+        let (request, kind) = (caller.request, resource.kind());
+        let detail = || format!("{request} needs {operation:?} on the {kind:?}");
+        self.denials.add(1);
+        self.audit
+            .refusal(subject(caller, "denied", resource.name()), detail);
+    }
+
+    /// For a change of the metadata that has been stored.
+    pub fn audit_change(
+        &self,
+        caller: &Caller,
+        action: &'static str,
+        resource: impl ToString,
+        detail: String,
+    ) {
+        self.audit.change(subject(caller, action, resource), detail);
+    }
+
+    pub fn audit_topics(&self, caller: &Caller, lines: Vec<TopicLine>) {
         for line in lines {
-            self.audit_change(line.action, line.topic, line.detail);
+            self.audit_change(caller, line.action, line.topic, line.detail);
         }
     }
 
     /// For a batch that was stored at `base_offset`.
-    pub(super) fn audit_markers(
+    pub fn audit_markers(
         &self,
+        caller: &Caller,
         partition: &PartitionName,
         markers: &[Marker],
         base_offset: Offset,
@@ -80,20 +136,27 @@ impl Context {
             let more = (more > 0).then(|| format!("and {more} more"));
             spelt.chain(more).collect::<Vec<_>>().join(" ")
         };
-        let subject = self.did("marker", partition);
-        self.front.guard.audit.removal(subject, range, detail);
+        let subject = subject(caller, "marker", partition);
+        self.audit.removal(subject, range, detail);
     }
 
     /// `before` is the offset that was asked for, which is -1 for the high watermark.
-    pub(super) fn audit_deletion(&self, topic: &str, index: i32, before: i64, log_start: Offset) {
+    pub fn audit_deletion(
+        &self,
+        caller: &Caller,
+        topic: &str,
+        index: i32,
+        before: i64,
+        log_start: Offset,
+    ) {
         let end = if before < 0 {
             log_start
         } else {
             Offset(before)
         };
         let range = Some(Offset(0)..=end - 1).filter(|range| !range.is_empty());
-        let subject = self.did("delete_records", format_args!("{topic}-{index}"));
+        let subject = subject(caller, "delete_records", format_args!("{topic}-{index}"));
         let detail = || format!("the log now starts at {log_start}");
-        self.front.guard.audit.removal(subject, range, detail);
+        self.audit.removal(subject, range, detail);
     }
 }
