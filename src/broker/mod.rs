@@ -189,8 +189,8 @@ async fn serve(
     }
     let work = async {
         shard.service::<Cluster>().load(identity).await?;
-        let front = shard.service::<Front>();
-        front.bootstrap_user().await.context("--bootstrap-user")?;
+        let service = shard.service::<Service>();
+        service.bootstrap_user().await.context("--bootstrap-user")?;
         let mut accepting = Vec::new();
         for (index, listener) in sockets.kafka.into_iter().enumerate() {
             accepting.push(kafka::accept(

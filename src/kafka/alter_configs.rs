@@ -1,21 +1,14 @@
 //! AlterConfigs, which replaces all that is set on a topic, and IncrementalAlterConfigs.
 
-use std::collections::HashSet;
-use std::sync::Arc;
-
 use kafka_protocol::messages::{
     AlterConfigsRequest, AlterConfigsResponse, IncrementalAlterConfigsRequest,
     IncrementalAlterConfigsResponse, alter_configs_response, incremental_alter_configs_response,
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::bulk::count_mentions;
-use super::describe_configs::{BROKER, TOPIC, admit};
-use super::topics::{invalid, listed_twice, plan_each};
-use super::{Context, broker_configs};
-use crate::cluster::{Topic, TopicRecord};
-use crate::model::{ApiError, ErrorCode, Excerpt, TopicConfig};
-use crate::security::Operation;
+use super::Context;
+use super::describe_configs::config_resource;
+use crate::service::{ConfigAlteration, ConfigEdit, ConfigOperation, listed_twice};
 
 const SET: i8 = 0;
 const DELETE: i8 = 1;
@@ -83,87 +76,36 @@ async fn alter(
     asked: Vec<Alteration>,
     validate_only: bool,
 ) -> impl Iterator<Item = (Alteration, (i16, Option<StrBytes>))> {
-    let mentions = count_mentions(context, asked.iter().map(|it| (it.kind, &it.name))).await;
-    let checked = asked.iter().map(|it| match mentions[&(it.kind, &it.name)] {
-        1 => Ok(check(context, it)?.map(|planned| (it, planned))),
-        _ => Err(listed_twice()),
-    });
-    let checked = context.collect(checked).await;
-    let outcomes = plan_each(context, validate_only, checked, |metadata, planner, it| {
-        let Some((asked, (seen, config))) = it else {
-            return Ok(());
-        };
-        let topic = metadata.topic(&asked.name)?;
-        match Arc::ptr_eq(topic, seen) {
-            true => planner.configure(topic, config.clone()),
-            false => planner.configure(topic, edited(context, topic, asked)?),
+    let named = asked.iter().map(|it| (it.kind, &it.name));
+    let mentions = context.caller.count_mentions(named).await;
+    let alterations = asked.iter().map(|it| {
+        if mentions[&(it.kind, &it.name)] > 1 {
+            return Err(listed_twice());
         }
+        let edits = it.edits.iter().map(|(code, name, value)| ConfigEdit {
+            operation: operation(*code),
+            name,
+            value: value.as_deref(),
+        });
+        Ok(ConfigAlteration {
+            resource: config_resource(it.kind, &it.name)?,
+            edits: edits.collect(),
+            replaces_all: it.replaces_all,
+        })
     });
+    let outcomes = context
+        .service()
+        .alter_configs(&context.caller, alterations, validate_only);
     let statuses = outcomes.await.into_iter().map(|o| context.status(&o));
     asked.into_iter().zip(statuses)
 }
 
-/// Gives the topic as it is and the configs that it is to have, unless nothing is to be done.
-fn check(
-    context: &Context,
-    asked: &Alteration,
-) -> Result<Option<(Arc<Topic>, TopicConfig)>, ApiError> {
-    admit(context, Operation::AlterConfigs, asked.kind, &asked.name)?;
-    let mut seen = HashSet::new();
-    for (operation, name, value) in &asked.edits {
-        let fault = match *operation {
-            _ if !seen.insert(name) => "is listed twice",
-            SET | APPEND | SUBTRACT if value.is_none() => "has a null value",
-            SET | APPEND | SUBTRACT | DELETE => continue,
-            _ => "has an unknown operation",
-        };
-        let message = format!("The config {} {fault}", Excerpt(name));
-        return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+fn operation(code: i8) -> ConfigOperation {
+    match code {
+        SET => ConfigOperation::Set,
+        DELETE => ConfigOperation::Delete,
+        APPEND => ConfigOperation::Append,
+        SUBTRACT => ConfigOperation::Subtract,
+        _ => ConfigOperation::Unknown,
     }
-    if asked.kind != TOPIC {
-        return check_unchanged(context, asked).map(|()| None);
-    }
-    let topic = context.cluster().metadata().topic(&asked.name)?.clone();
-    let config = edited(context, &topic, asked)?;
-    Ok(Some((topic, config)))
-}
-
-/// Only topics have configs that can change. But tools write back what they have read, and Kafka's
-/// reassignment tool deletes its throttles when it is done, whether or not it set any.
-fn check_unchanged(context: &Context, asked: &Alteration) -> Result<(), ApiError> {
-    let in_force = match asked.kind == BROKER && !asked.name.is_empty() {
-        true => broker_configs::entries(&context.front.config),
-        false => Vec::new(),
-    };
-    let changes_nothing = asked.edits.iter().all(|(operation, name, value)| {
-        let is_in_force = || {
-            in_force
-                .iter()
-                .any(|it| (&it.name, &it.value) == (name, value))
-        };
-        *operation == DELETE || (*operation == SET && is_in_force())
-    });
-    changes_nothing
-        .then_some(())
-        .ok_or(invalid(match asked.kind {
-            BROKER => "A broker's configs are set when it starts, in its file or flags",
-            _ => "Only the configs of topics can be altered",
-        }))
-}
-
-fn edited(context: &Context, topic: &Topic, asked: &Alteration) -> Result<TopicConfig, ApiError> {
-    let defaults = TopicRecord::defaults(&topic.name, &context.front.config.topic_defaults);
-    let mut config = match asked.replaces_all {
-        true => TopicConfig::new(),
-        false => topic.config.clone(),
-    };
-    for (operation, name, value) in &asked.edits {
-        let value = value.as_deref().unwrap_or_default();
-        match *operation {
-            SET => config.set_over(name, value, defaults)?,
-            DELETE => config.unset(name)?,
-            _ => config.edit_list(name, value, *operation == APPEND, defaults)?,
-        }
-    }
-    Ok(config)
 }

@@ -1,8 +1,6 @@
 //! Requests that name a great many things: room for them, and loops over them that yield.
 
 use std::collections::HashMap;
-use std::hash::Hash;
-use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,13 +11,8 @@ use super::Context;
 use super::decode::{self, Probe};
 use super::memory::{OversizeTurn, Room};
 use super::transport::Close;
-use crate::cluster::Route;
-use crate::model::ApiError;
-use crate::partition::Partition;
 use crate::runtime::within;
 
-/// How many partitions, or changes of the metadata, a shard is handed at once.
-pub const WAVE: usize = 512;
 /// What a field may come to, decoded and with its part of the response.
 const BYTES_PER_FIELD: usize = 128;
 /// The holder of the oversize turn may be waiting for a place that this request has.
@@ -64,49 +57,12 @@ impl Context {
         turn.ok_or_else(|| Close::Refused(format!("there was no room for its {:?}", self.api)))
     }
 
-    /// Runs the iterator to its end, and lets the shard do other work between its items.
-    pub(super) async fn collect<T>(&self, items: impl IntoIterator<Item = T>) -> Vec<T> {
-        let items = items.into_iter();
-        let mut all = Vec::with_capacity(items.size_hint().0);
-        for item in items {
-            all.push(item);
-            self.pace().await;
-        }
-        // The caller may be going through a great many lists that are empty.
-        self.pace().await;
-        all
-    }
-
-    /// Runs `work` on each job's partition, a wave at a time. Gives the answers in order.
-    pub(super) async fn scatter<I: Send + 'static, R: Send + 'static, F>(
+    pub(super) fn collect<T>(
         &self,
-        mut jobs: impl Iterator<Item = Result<(Route, I), ApiError>>,
-        work: fn(Rc<Partition>, I) -> F,
-    ) -> Vec<Result<R, ApiError>>
-    where
-        F: Future<Output = Result<R, ApiError>> + 'static,
-    {
-        let mut answers = Vec::new();
-        loop {
-            let wave = self.collect(jobs.by_ref().take(WAVE)).await;
-            if wave.is_empty() {
-                return answers;
-            }
-            answers.extend(self.cluster().scatter(wave, work).gather().await);
-        }
+        items: impl IntoIterator<Item = T>,
+    ) -> impl Future<Output = Vec<T>> {
+        self.caller.collect(items)
     }
-}
-
-pub async fn count_mentions<K: Hash + Eq>(
-    context: &Context,
-    keys: impl Iterator<Item = K>,
-) -> HashMap<K, usize> {
-    let mut mentions = HashMap::with_capacity(keys.size_hint().0);
-    for key in keys {
-        *mentions.entry(key).or_default() += 1;
-        context.pace().await;
-    }
-    mentions
 }
 
 /// Gives each topic and each of its partitions once, where it was first named and with the value

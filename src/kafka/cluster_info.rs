@@ -14,18 +14,17 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::bulk::WAVE;
 use super::draft::Draft;
-use super::topics::{authorize_creation, plan_audited};
 use super::transport::Close;
 use super::{Context, text};
-use crate::cluster::{Layout, Metadata, Topic};
+use crate::cluster::{Metadata, Topic};
 use crate::model::{
-    ApiError, Endpoint, ErrorCode, NodeId, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, TopicConfig, TopicId,
-    is_internal_topic, validate_topic_name,
+    ApiError, Endpoint, ErrorCode, NodeId, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, TopicId,
+    validate_topic_name,
 };
 use crate::security::Operation::{self, *};
 use crate::security::Resource;
+use crate::service::WAVE;
 
 const TOPIC_OPERATIONS: &[Operation] = &[
     Read,
@@ -66,7 +65,13 @@ pub async fn metadata(
     let mut refusals = Vec::new();
     for wave in asked.chunks(WAVE) {
         let refused = match creates {
-            true => create_missing(context, wave).await,
+            true => {
+                let names = Vec::from_iter(wave.iter().map(|it| name_of(it)));
+                context
+                    .service()
+                    .create_missing_topics(&context.caller, &names)
+                    .await
+            }
             false => None,
         };
         refusals.extend(refused.unwrap_or_else(|| vec![None; wave.len()]));
@@ -140,49 +145,6 @@ fn find<'a>(
     context.authorize(Describe, Resource::Topic(name))?;
     validate_topic_name(name)?;
     Ok(metadata.topic(name)?)
-}
-
-/// Creates the topics that do not exist. Gives, for each of `asked`, why it could not, or `None`
-/// if nothing was done.
-async fn create_missing(
-    context: &Context,
-    asked: &[&MetadataRequestTopic],
-) -> Option<Vec<Option<ErrorCode>>> {
-    let cluster = context.cluster();
-    let missing = |metadata: &Metadata, asked| {
-        name_of(asked).filter(|name| {
-            metadata.topic(name).is_err() && context.may(Describe, Resource::Topic(name))
-        })
-    };
-    let metadata = cluster.metadata();
-    let names: Vec<_> = asked
-        .iter()
-        .filter_map(|t| missing(&metadata, *t))
-        .collect();
-    if names.is_empty() {
-        return None;
-    }
-    for name in names.into_iter().filter(|name| is_internal_topic(name)) {
-        if authorize_creation(context, name).is_ok() {
-            // If this fails, the topic is reported as unknown, and the client asks again.
-            drop(cluster.internal_topic(name).await);
-        }
-    }
-    let layout = Layout::Spread {
-        partitions: None,
-        replicas: None,
-    };
-    let planned = plan_audited(context, false, |metadata, planner| {
-        let create = |asked| {
-            let name = missing(metadata, asked).filter(|name| !is_internal_topic(name))?;
-            let allowed = authorize_creation(context, name);
-            let created =
-                allowed.and_then(|()| planner.create(name, layout.clone(), TopicConfig::new()));
-            created.err().map(|error| error.code)
-        };
-        asked.iter().copied().map(create).collect()
-    });
-    planned.await.ok()
 }
 
 async fn describe_topic(

@@ -7,47 +7,22 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::bulk::count_mentions;
 use super::draft::Draft;
-use super::topics::invalid;
 use super::transport::Close;
-use super::{Context, broker_configs, log_dirs, text};
-use crate::cluster::TopicRecord;
-use crate::model::{
-    ApiError, ConfigSource, Kind, SETTINGS, Setting, TopicConfig, validate_topic_name,
-};
-use crate::security::{Operation, Resource};
+use super::{Context, log_dirs};
+use crate::model::{ApiError, ConfigSource, Kind};
+use crate::service::{ConfigEntry, ConfigResource, ConfigResourceType, invalid};
 
-pub const TOPIC: i8 = 2;
-pub const BROKER: i8 = 4;
-const LOGGER: i8 = 8;
-const CLIENT_METRICS: i8 = 16;
-const GROUP: i8 = 32;
-
-/// Checks the name of a resource of the config APIs, and that the client may do `operation` to it.
-pub fn admit(
-    context: &Context,
-    operation: Operation,
-    kind: i8,
-    name: &str,
-) -> Result<(), ApiError> {
-    let guard = match kind {
-        TOPIC => Resource::Topic(name),
-        GROUP => Resource::Group(name),
-        BROKER | LOGGER | CLIENT_METRICS => Resource::Cluster,
+pub fn config_resource(code: i8, name: &str) -> Result<ConfigResource<'_>, ApiError> {
+    let kind = match code {
+        2 => ConfigResourceType::Topic,
+        4 => ConfigResourceType::Broker,
+        8 => ConfigResourceType::BrokerLogger,
+        16 => ConfigResourceType::ClientMetrics,
+        32 => ConfigResourceType::Group,
         _ => return Err(invalid("The type of the resource is unknown")),
     };
-    context.authorize(operation, guard)?;
-    match kind {
-        TOPIC => validate_topic_name(name),
-        // It stands for the defaults of all brokers.
-        BROKER if name.is_empty() => Ok(()),
-        _ if name.is_empty() => Err(invalid("The resource has no name")),
-        BROKER | LOGGER if name.parse() != Ok(context.front.config.node_id.0) => {
-            Err(invalid("A broker answers only for its own configs"))
-        }
-        _ => Ok(()),
-    }
+    Ok(ConfigResource { kind, name })
 }
 
 pub async fn describe_configs(
@@ -82,74 +57,39 @@ async fn describe(
     context: &Context,
     resource: &DescribeConfigsResource,
 ) -> Result<Vec<Entry>, ApiError> {
-    let (kind, name) = (resource.resource_type, resource.resource_name.as_str());
-    admit(context, Operation::DescribeConfigs, kind, name)?;
-    let keys = resource
-        .configuration_keys
-        .as_deref()
-        .unwrap_or_default()
-        .iter();
-    let keys = count_mentions(context, keys.map(StrBytes::as_str)).await;
-    let is_asked = |entry: &Entry| keys.is_empty() || keys.contains_key(entry.name.as_str());
-    let config = &context.front.config;
-    if kind != TOPIC {
-        // Of the other resources, only a broker by its id has any.
-        let has_configs = kind == BROKER && !name.is_empty();
-        let entries = has_configs.then(|| broker_configs::entries(config));
-        return Ok(entries.into_iter().flatten().filter(is_asked).collect());
-    }
-    let topic = context.cluster().metadata().topic(name)?.clone();
-    let defaults = TopicRecord::defaults(name, &config.topic_defaults);
-    let entries = SETTINGS.iter().map(|s| entry(s, &topic.config, defaults));
-    let mut entries: Vec<_> = entries.filter(is_asked).collect();
-    if keys.contains_key(log_dirs::PARTITIONS_CONFIG) {
-        entries.extend(log_dirs::partition_entries(context, &topic).await?);
+    let keys = resource.configuration_keys.iter().flatten();
+    let resource = config_resource(resource.resource_type, &resource.resource_name)?;
+    let entries = context
+        .service()
+        .describe_configs(&context.caller, resource)?;
+    let keys = context
+        .caller
+        .count_mentions(keys.map(StrBytes::as_str))
+        .await;
+    let is_asked = |entry: &ConfigEntry| keys.is_empty() || keys.contains_key(entry.name);
+    let mut entries: Vec<_> = entries.into_iter().filter(is_asked).map(entry).collect();
+    if resource.kind == ConfigResourceType::Topic && keys.contains_key(log_dirs::PARTITIONS_CONFIG)
+    {
+        entries.extend(log_dirs::partition_entries(context, resource.name).await?);
     }
     Ok(entries)
 }
 
-/// Its value is never null, which tools take for a secret and cannot write back.
-pub fn entry(setting: &Setting, config: &TopicConfig, defaults: &TopicConfig) -> Entry {
-    let broker_name = setting.broker_name.unwrap_or(setting.name);
-    let layers = [
-        (setting.name, config.get(setting.name), ConfigSource::Topic),
-        (
-            broker_name,
-            defaults.get(setting.name),
-            ConfigSource::Broker,
-        ),
-        (broker_name, setting.default, ConfigSource::Default),
-    ];
-    let synonyms = layers.into_iter().filter_map(|(name, value, source)| {
-        let synonym = DescribeConfigsSynonym::default()
-            .with_name(StrBytes::from_static_str(name))
-            .with_value(Some(text(value?)));
-        Some(synonym.with_source(source_code(source)))
+fn entry(config: ConfigEntry) -> Entry {
+    let synonyms = config.synonyms.into_iter().map(|synonym| {
+        DescribeConfigsSynonym::default()
+            .with_name(StrBytes::from_static_str(synonym.name))
+            .with_value(Some(synonym.value.into()))
+            .with_source(source_code(synonym.source))
     });
-    let (value, source) = config.effective(setting, defaults);
     Entry::default()
-        .with_name(StrBytes::from_static_str(setting.name))
-        .with_value(Some(text(value.unwrap_or_default())))
-        .with_config_source(source_code(source))
+        .with_name(StrBytes::from_static_str(config.name))
+        .with_value(Some(config.value.into()))
+        .with_read_only(config.is_read_only)
+        .with_config_source(source_code(config.source))
         .with_synonyms(synonyms.collect())
-        .with_config_type(type_code(setting.kind))
-        .with_documentation(Some(StrBytes::from_static_str(setting.doc)))
-}
-
-/// An entry that no request can alter.
-pub fn read_only(name: &str, kind: Kind, value: String, source: ConfigSource) -> Entry {
-    let synonym = DescribeConfigsSynonym::default()
-        .with_name(text(name))
-        .with_value(Some(value.into()))
-        .with_source(source_code(source));
-    Entry::default()
-        .with_name(synonym.name.clone())
-        .with_value(synonym.value.clone())
-        .with_read_only(true)
-        .with_config_source(synonym.source)
-        .with_config_type(type_code(kind))
-        .with_documentation(None)
-        .with_synonyms(vec![synonym])
+        .with_config_type(type_code(config.kind))
+        .with_documentation(config.documentation.map(StrBytes::from_static_str))
 }
 
 pub fn source_code(source: ConfigSource) -> i8 {
@@ -160,7 +100,7 @@ pub fn source_code(source: ConfigSource) -> i8 {
     }
 }
 
-fn type_code(kind: Kind) -> i8 {
+pub fn type_code(kind: Kind) -> i8 {
     match kind {
         Kind::Boolean => 1,
         Kind::OneOf(_) | Kind::Text => 2,

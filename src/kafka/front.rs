@@ -9,7 +9,7 @@ use super::memory::{Memory, NetworkMemory};
 use super::metrics::Metrics;
 use crate::cluster::Cluster;
 use crate::model::BrokerConfig;
-use crate::runtime::{Scheduler, Shard, Throttle, Turn};
+use crate::runtime::{Scheduler, Shard, Throttle};
 use crate::service::Service;
 
 /// A service of every shard.
@@ -21,8 +21,6 @@ pub struct Front {
     pub(super) memory: Memory,
     pub(super) metrics: Metrics,
     pub(super) guard: Guard,
-    /// Held while a large batch is checked on a thread of its own.
-    pub(super) checking: Turn,
     pub(super) refusal_log: Throttle,
     pub(super) closure_log: Throttle,
     /// On shard 0, the connections of the whole process: those that are open, and all so far.
@@ -47,7 +45,6 @@ impl Front {
             memory: Memory::new(memory),
             metrics: Metrics::default(),
             guard: Guard::new(keyring),
-            checking: Turn::default(),
             refusal_log: Throttle::default(),
             closure_log: Throttle::default(),
             open_connections: Cell::new(0),

@@ -1,7 +1,6 @@
 //! What partitions hold: DescribeLogDirs, and the config through which `whittle topic` asks.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::future::ready;
 
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult as Entry;
 use kafka_protocol::messages::describe_log_dirs_response::{
@@ -10,67 +9,48 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, TopicName};
 use serde_json::json;
 
-use super::describe_configs::read_only;
+use super::describe_configs::{source_code, type_code};
 use super::{Context, text};
-use crate::cluster::Topic;
 use crate::model::{ApiError, ConfigSource, Kind};
-use crate::partition::PartitionStatus;
 use crate::runtime::FileSystem;
-use crate::security::{Operation, Resource};
+use crate::service::LedPartition;
 
 /// DescribeConfigs reports it only when it is asked for by name.
 pub const PARTITIONS_CONFIG: &str = "whittle.partitions";
 /// The longest string of the versions before 4.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
 
-async fn statuses<'a>(
-    context: &Context,
-    partitions: impl Iterator<Item = (&'a Topic, i32)>,
-) -> Vec<Result<PartitionStatus, ApiError>> {
-    let cluster = context.cluster();
-    let jobs = partitions.map(|(topic, index)| Ok((cluster.route(topic, index)?, ())));
-    context
-        .scatter(jobs, |partition, ()| ready(Ok(partition.status())))
-        .await
-}
-
 pub async fn describe_log_dirs(
     context: &Context,
     request: DescribeLogDirsRequest,
 ) -> DescribeLogDirsResponse {
     let response = DescribeLogDirsResponse::default();
-    if let Err(error) = context.authorize(Operation::Describe, Resource::Cluster) {
-        return response.with_error_code(context.refuse(&error));
-    }
-    let metadata = context.cluster().metadata();
     let mut asked: BTreeMap<&str, BTreeSet<i32>> = BTreeMap::new();
     for topic in request.topics.iter().flatten() {
         let indexes = asked.entry(&topic.topic).or_default();
         indexes.extend(&topic.partitions);
     }
-    let is_asked = |(topic, index): &(&Topic, i32)| {
-        let indexes = asked.get(&*topic.name);
-        request.topics.is_none() || indexes.is_some_and(|indexes| indexes.contains(index))
+    let is_asked = |topic: &str, index| {
+        let indexes = asked.get(topic);
+        request.topics.is_none() || indexes.is_some_and(|indexes| indexes.contains(&index))
     };
-    let all = metadata
-        .topics()
-        .flat_map(|t| t.indexes().map(|index| (&**t, index)));
-    let partitions: Vec<_> = all.filter(is_asked).collect();
-    let statuses = statuses(context, partitions.iter().copied()).await;
-
-    let mut sizes: BTreeMap<&str, Vec<_>> = BTreeMap::new();
-    for ((topic, index), status) in partitions.into_iter().zip(statuses) {
-        let size = status.map(|status| {
+    let sizes = match context
+        .service()
+        .replica_sizes(&context.caller, is_asked)
+        .await
+    {
+        Ok(sizes) => sizes,
+        Err(error) => return response.with_error_code(context.refuse(&error)),
+    };
+    let topics = sizes.into_iter().map(|(name, sizes)| {
+        let partitions = sizes.into_iter().map(|(index, size_bytes)| {
             DescribeLogDirsPartition::default()
                 .with_partition_index(index)
-                .with_partition_size(status.size_bytes as i64)
+                .with_partition_size(size_bytes as i64)
         });
-        sizes.entry(&topic.name).or_default().extend(size);
-    }
-    let topics = sizes.into_iter().map(|(name, partitions)| {
         DescribeLogDirsTopic::default()
-            .with_name(TopicName(text(name)))
-            .with_partitions(partitions)
+            .with_name(TopicName(text(&name)))
+            .with_partitions(partitions.collect())
     });
     let data_dir = &context.front.config.data_dir;
     let mut result = DescribeLogDirsResult::default()
@@ -85,18 +65,20 @@ pub async fn describe_log_dirs(
 
 /// A JSON array with an object for each partition that this node leads. If it would be too long for one
 /// value, it is several arrays, in `whittle.partitions.0` and on.
-pub async fn partition_entries(context: &Context, topic: &Topic) -> Result<Vec<Entry>, ApiError> {
-    let statuses = statuses(context, topic.indexes().map(|index| (topic, index))).await;
+pub async fn partition_entries(context: &Context, topic: &str) -> Result<Vec<Entry>, ApiError> {
+    let partitions = context
+        .service()
+        .describe_partitions(&context.caller, topic);
     let mut arrays = vec![String::new()];
-    for (index, status) in topic.indexes().zip(statuses) {
-        let leader = context.cluster().leader(topic, index);
-        let is_led = leader.is_ok_and(|(node, ..)| node == context.front.config.node_id);
-        let (Ok(status), true) = (status, is_led) else {
-            continue;
-        };
+    for LedPartition {
+        index,
+        shard,
+        status,
+    } in partitions.await?
+    {
         let row = json!({
             "partition": index,
-            "shard": context.cluster().route(topic, index)?.0,
+            "shard": shard,
             "log_start": status.marks.log_start,
             "high_watermark": status.marks.high_watermark,
             "log_end": status.marks.log_end,
@@ -119,13 +101,13 @@ pub async fn partition_entries(context: &Context, topic: &Topic) -> Result<Vec<E
             1 => PARTITIONS_CONFIG.to_owned(),
             _ => format!("{PARTITIONS_CONFIG}.{n}"),
         };
-        let entry = read_only(
-            &name,
-            Kind::Text,
-            format!("[{rows}]"),
-            ConfigSource::Default,
-        );
-        entry.with_synonyms(Vec::new())
+        Entry::default()
+            .with_name(name.into())
+            .with_value(Some(format!("[{rows}]").into()))
+            .with_read_only(true)
+            .with_config_source(source_code(ConfigSource::Default))
+            .with_config_type(type_code(Kind::Text))
+            .with_documentation(None)
     });
     Ok(entries.collect())
 }

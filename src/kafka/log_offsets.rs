@@ -17,13 +17,13 @@ use kafka_protocol::messages::{
 };
 
 use super::Context;
-use super::bulk::{count_mentions, merge_mentions};
+use super::bulk::merge_mentions;
 use super::fetch::check_leader_epoch;
-use super::topics::listed_twice;
 use crate::cluster::{Metadata, Route};
 use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset};
 use crate::partition::{Partition, TimeQuery};
 use crate::security::{Operation, Resource};
+use crate::service::{RecordDeletion, listed_twice};
 
 /// What a ListOffsets timestamp asks for.
 #[derive(Clone, Copy)]
@@ -75,7 +75,7 @@ pub async fn list_offsets(context: &Context, request: ListOffsetsRequest) -> Lis
         topics.flat_map(|topic| topic.partitions.iter().map(|p| (topic.name.as_str(), p)))
     };
     let named = asked().map(|(name, partition)| (name, partition.partition_index));
-    let mentions = count_mentions(context, named).await;
+    let mentions = context.caller.count_mentions(named).await;
     let jobs = asked().map(|(name, partition)| {
         let route = route(context, &metadata, name, partition.partition_index)?;
         if mentions[&(name, partition.partition_index)] > 1 {
@@ -88,7 +88,11 @@ pub async fn list_offsets(context: &Context, request: ListOffsetsRequest) -> Lis
         };
         Ok((route, lookup))
     });
-    let mut outcomes = context.scatter(jobs, look_up).await.into_iter();
+    let mut outcomes = context
+        .service()
+        .scatter(&context.caller, jobs, look_up)
+        .await
+        .into_iter();
     let mut topics = Vec::new();
     for topic in &request.topics {
         let partitions = topic.partitions.iter().zip(&mut outcomes);
@@ -144,10 +148,14 @@ pub async fn offset_for_leader_epoch(
             Ok((route, (asked.current_leader_epoch, asked.leader_epoch)))
         })
     });
-    let ends = context.scatter(jobs, |partition, (current, asked)| async move {
-        check_leader_epoch(&partition, current)?;
-        Ok(partition.end_of_epoch(LeaderEpoch(asked)))
-    });
+    let ends = context.service().scatter(
+        &context.caller,
+        jobs,
+        |partition, (current, asked)| async move {
+            check_leader_epoch(&partition, current)?;
+            Ok(partition.end_of_epoch(LeaderEpoch(asked)))
+        },
+    );
     let mut outcomes = ends.await.into_iter();
     let mut topics = Vec::new();
     for topic in &request.topics {
@@ -178,22 +186,19 @@ pub async fn delete_records(
         (topic.name, offsets.map(|p| (p.partition_index, p.offset)))
     });
     let asked = merge_mentions(context, asked).await;
-    let metadata = context.cluster().metadata();
-    let jobs = asked.iter().flat_map(|(name, offsets)| {
-        let offsets = offsets.iter();
-        offsets.map(|(index, offset)| deletion(context, &metadata, name, *index, *offset))
+    let deletions = asked.iter().flat_map(|(topic, offsets)| {
+        offsets.iter().map(|&(index, before)| RecordDeletion {
+            topic,
+            index,
+            before,
+        })
     });
-    let deletions = context.scatter(jobs, |partition, before| partition.delete_records(before));
+    let deletions = context.service().delete_records(&context.caller, deletions);
     let mut outcomes = deletions.await.into_iter();
     let mut topics = Vec::new();
     for (name, offsets) in asked {
         let partitions = offsets.into_iter().zip(&mut outcomes);
-        let partitions = partitions.map(|((index, offset), outcome)| {
-            if let Ok(log_start) = outcome {
-                context
-                    .service()
-                    .audit_deletion(&context.caller, &name, index, offset, log_start);
-            }
+        let partitions = partitions.map(|((index, _), outcome)| {
             DeleteRecordsPartitionResult::default()
                 .with_partition_index(index)
                 .with_error_code(context.status(&outcome).0)
@@ -204,25 +209,4 @@ pub async fn delete_records(
         topics.push(result.with_partitions(partitions));
     }
     DeleteRecordsResponse::default().with_topics(topics)
-}
-
-fn deletion(
-    context: &Context,
-    metadata: &Metadata,
-    name: &str,
-    index: i32,
-    offset: i64,
-) -> Result<(Route, Option<Offset>), ApiError> {
-    let topic = context.topic(metadata, Operation::Delete, name)?;
-    let route = context.cluster().route(topic, index)?;
-    let (code, message) = match offset {
-        _ if topic.is_internal() => (
-            ErrorCode::InvalidTopicException,
-            "Records of an internal topic cannot be deleted",
-        ),
-        0.. => return Ok((route, Some(Offset(offset)))),
-        -1 => return Ok((route, None)),
-        _ => (ErrorCode::OffsetOutOfRange, "The offset is negative"),
-    };
-    Err(ApiError::new(code, message))
 }

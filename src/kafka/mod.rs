@@ -6,7 +6,6 @@ mod access;
 mod acls;
 mod alter_configs;
 mod api;
-mod broker_configs;
 mod bulk;
 mod census;
 mod cluster_info;

@@ -1,12 +1,8 @@
 //! CreateTopics, CreatePartitions and DeleteTopics.
-//!
-//! A request is checked item by item, and what passes is stored in waves of one change each.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::hash::Hash;
-use std::sync::Arc;
 
-use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
@@ -20,21 +16,14 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::bulk::{WAVE, count_mentions};
 use super::describe_configs::source_code;
 use super::draft::Draft;
 use super::transport::Close;
 use super::{Context, text};
-use crate::cluster::{Change, Layout, Metadata, Planner, Topic, TopicRecord};
-use crate::model::{
-    ApiError, ErrorCode, Excerpt, METADATA_TOPIC, NodeId, SETTINGS, TopicConfig, TopicId,
-    is_internal_topic, validate_topic_name,
-};
-use crate::security::{Operation, Resource};
-use crate::service::TopicLine;
-
-/// The response repeats every config of every topic, so this bounds its size.
-const MAX_TOPICS_PER_REQUEST: usize = 5_000;
+use crate::cluster::{Layout, Metadata, Planner, TopicRecord};
+use crate::model::{ApiError, ErrorCode, NodeId, TopicId};
+pub use crate::service::invalid;
+use crate::service::{NewPartitions, NewTopic, TopicSelector, listed_twice};
 
 /// Keeps the first of the items with the same key, each with an error if it had a twin.
 async fn refuse_duplicates<T, K: Hash + Eq>(
@@ -54,78 +43,16 @@ async fn refuse_duplicates<T, K: Hash + Eq>(
     unique
 }
 
-/// Has `store` act on the items that are no errors, a wave at a time, and give each one's outcome.
-/// If it fails, each item of the wave gets the error.
-async fn in_waves<T, R>(
-    context: &Context,
-    items: Vec<Result<T, ApiError>>,
-    store: impl AsyncFn(&[&T]) -> Result<Vec<Result<R, ApiError>>, ApiError>,
-) -> Vec<Result<R, ApiError>> {
-    let mut outcomes = Vec::new();
-    for wave in Vec::from_iter(items.iter().flatten()).chunks(WAVE) {
-        match store(wave).await {
-            Ok(stored) => outcomes.extend(stored),
-            Err(error) => outcomes.extend(wave.iter().map(|_| Err(error.clone()))),
-        }
-        context.pace().await;
-    }
-    let mut outcomes = outcomes.into_iter();
-    let outcome = |item: Result<T, _>| item.and_then(|_| outcomes.next().expect("its outcome"));
-    context.collect(items.into_iter().map(outcome)).await
-}
-
-/// Plans and stores each of the items that are no errors.
-pub async fn plan_each<T, R>(
-    context: &Context,
-    validate_only: bool,
-    items: Vec<Result<T, ApiError>>,
-    plan: impl Fn(&Metadata, &mut Planner, &T) -> Result<R, ApiError>,
-) -> Vec<Result<R, ApiError>> {
-    let store = async |wave: &[&T]| {
-        let planned = plan_audited(context, validate_only, |metadata, planner| {
-            Vec::from_iter(wave.iter().map(|item| plan(metadata, planner, item)))
-        });
-        planned.await
-    };
-    in_waves(context, items, store).await
-}
-
-/// [`Cluster::plan_topics`](crate::cluster::Cluster::plan_topics), with a line for each topic changed.
+/// [`Service::plan_audited`](crate::service::Service::plan_audited), for this request's caller.
 pub async fn plan_audited<R>(
     context: &Context,
     validate_only: bool,
-    mut plan: impl FnMut(&Metadata, &mut Planner) -> R,
+    plan: impl FnMut(&Metadata, &mut Planner) -> R,
 ) -> Result<R, ApiError> {
-    let planned = context
-        .cluster()
-        .plan_topics(validate_only, |metadata, planner| {
-            let value = plan(metadata, planner);
-            let changes = planner.changes().iter().filter(|_| !validate_only);
-            (
-                value,
-                changes
-                    .filter_map(|it| TopicLine::of(metadata, it))
-                    .collect(),
-            )
-        });
-    let (value, lines) = planned.await?;
-    context.service().audit_topics(&context.caller, lines);
-    Ok(value)
-}
-
-pub fn invalid(message: &'static str) -> ApiError {
-    ApiError::new(ErrorCode::InvalidRequest, message)
-}
-
-pub fn listed_twice() -> ApiError {
-    invalid("It is listed twice in the request")
-}
-
-pub fn authorize_creation(context: &Context, name: &str) -> Result<(), ApiError> {
-    match context.may(Operation::Create, Resource::Cluster) {
-        true => Ok(()),
-        false => context.authorize(Operation::Create, Resource::Topic(name)),
-    }
+    context
+        .service()
+        .plan_audited(&context.caller, validate_only, plan)
+        .await
 }
 
 pub fn nodes(brokers: &[BrokerId]) -> Vec<NodeId> {
@@ -138,26 +65,20 @@ pub async fn create_topics(
     draft: &mut Draft<'_>,
 ) -> Result<(), Close> {
     let topics = refuse_duplicates(context, request.topics, |topic| topic.name.clone()).await;
-    let checked = topics.iter().map(|(topic, verdict)| {
+    let asked = topics.iter().map(|(topic, verdict)| {
         verdict.clone()?;
-        if topic.name.as_str() == METADATA_TOPIC {
-            return Err(invalid("The name of the metadata log is reserved"));
-        }
-        authorize_creation(context, &topic.name)?;
-        if topics.len() > MAX_TOPICS_PER_REQUEST {
-            let message = format!("One request may create at most {MAX_TOPICS_PER_REQUEST} topics");
-            return Err(ApiError::new(ErrorCode::PolicyViolation, message));
-        }
-        check_new_name(context, &topic.name)?;
-        Ok((&topic.name, first_config(context, topic)?, layout(topic)?))
+        let configs = topic.configs.iter();
+        Ok(NewTopic {
+            name: &topic.name,
+            configs: configs
+                .map(|it| (it.name.as_str(), it.value.as_deref()))
+                .collect(),
+            layout: layout(topic),
+        })
     });
-    let checked = context.collect(checked).await;
-    let outcomes = plan_each(
-        context,
-        request.validate_only,
-        checked,
-        |_, planner, (name, config, layout)| planner.create(name, layout.clone(), config.clone()),
-    );
+    let outcomes = context
+        .service()
+        .create_topics(&context.caller, asked, request.validate_only);
     let results = topics.iter().zip(outcomes.await);
     let results = results.map(|((topic, _), outcome)| {
         let (code, message) = context.status(&outcome);
@@ -167,34 +88,6 @@ pub async fn create_topics(
     });
     let response = |topics| CreateTopicsResponse::default().with_topics(topics);
     draft.list(response, results).await
-}
-
-/// It comes first, since a program that makes sure of a topic goes on if that exists already.
-fn check_new_name(context: &Context, name: &str) -> Result<(), ApiError> {
-    if context.cluster().metadata().topic(name).is_ok() {
-        let message = format!("Topic '{name}' already exists.");
-        return Err(ApiError::new(ErrorCode::TopicAlreadyExists, message));
-    }
-    if is_internal_topic(name) {
-        return Err(invalid("The broker creates its internal topics itself"));
-    }
-    validate_topic_name(name)
-}
-
-/// Of a config that is listed twice, the last value counts.
-fn first_config(context: &Context, topic: &CreatableTopic) -> Result<TopicConfig, ApiError> {
-    let (mut values, mut config) = (BTreeMap::new(), TopicConfig::new());
-    for pair in &topic.configs {
-        let value = pair.value.as_deref().ok_or_else(|| {
-            let message = format!("The config {} has a null value", Excerpt(&pair.name));
-            ApiError::new(ErrorCode::InvalidConfig, message)
-        })?;
-        values.insert(pair.name.as_str(), value);
-    }
-    for (name, value) in values {
-        config.set_over(name, value, &context.front.config.topic_defaults)?;
-    }
-    Ok(config)
 }
 
 fn layout(topic: &CreatableTopic) -> Result<Layout, ApiError> {
@@ -227,15 +120,16 @@ fn describe_created(context: &Context, record: &TopicRecord) -> CreatableTopicRe
     if context.version < 5 {
         return result;
     }
-    if !context.may(Operation::DescribeConfigs, Resource::Topic(&record.name)) {
+    let Some(configs) = context
+        .service()
+        .configs_of_new_topic(&context.caller, record)
+    else {
         return result.with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code());
-    }
-    let configs = SETTINGS.iter().map(|setting| {
-        let defaults = &context.front.config.topic_defaults;
-        let (value, source) = record.config.effective(setting, defaults);
+    };
+    let configs = configs.map(|(name, value, source)| {
         CreatableTopicConfigs::default()
-            .with_name(StrBytes::from_static_str(setting.name))
-            .with_value(Some(text(value.unwrap_or_default())))
+            .with_name(StrBytes::from_static_str(name))
+            .with_value(Some(text(value)))
             .with_config_source(source_code(source))
     });
     let replicas = record.partitions.first().map_or(0, |p| p.replicas.len());
@@ -250,18 +144,19 @@ pub async fn create_partitions(
     request: CreatePartitionsRequest,
 ) -> CreatePartitionsResponse {
     let topics = refuse_duplicates(context, request.topics, |topic| topic.name.clone()).await;
-    let checked = topics.iter().map(|(asked, verdict)| {
+    let asked = topics.iter().map(|(asked, verdict)| {
         verdict.clone()?;
-        context.topic(&context.cluster().metadata(), Operation::Alter, &asked.name)?;
-        Ok(asked)
-    });
-    let grow = |metadata: &Metadata, planner: &mut Planner, asked: &&CreatePartitionsTopic| {
         let assigned = asked.assignments.as_ref();
-        let assigned = assigned.map(|all| all.iter().map(|a| nodes(&a.broker_ids)).collect());
-        planner.grow(metadata.topic(&asked.name)?, asked.count, assigned)
-    };
-    let checked = context.collect(checked).await;
-    let outcomes = plan_each(context, request.validate_only, checked, grow).await;
+        Ok(NewPartitions {
+            topic: &asked.name,
+            total: asked.count,
+            assigned: assigned.map(|all| all.iter().map(|a| nodes(&a.broker_ids)).collect()),
+        })
+    });
+    let outcomes = context
+        .service()
+        .create_partitions(&context.caller, asked, request.validate_only)
+        .await;
     let results = topics.into_iter().zip(outcomes);
     let results = results.map(|((topic, _), outcome)| {
         let (code, message) = context.status(&outcome);
@@ -282,53 +177,25 @@ pub async fn delete_topics(
     let asked = by_name.chain(request.topics).collect();
     let asked = refuse_duplicates(context, asked, |it| (it.name.clone(), it.topic_id)).await;
     let metadata = context.cluster().metadata();
-    let found = asked.iter().map(|(asked, verdict)| {
+    let (service, caller) = (context.service(), &context.caller);
+    let selectors = asked.iter().map(|(asked, verdict)| {
         verdict.clone()?;
-        deletable(context, &metadata, asked)
+        match (&asked.name, asked.topic_id.is_nil()) {
+            (Some(name), true) => Ok(TopicSelector::Name(name)),
+            (None, false) => Ok(TopicSelector::Id(TopicId(asked.topic_id))),
+            _ => Err(invalid("Give a topic's name or its id, and not both")),
+        }
     });
-    let found = context.collect(found).await;
-    // One may be named both by its name and by its id.
-    let mentions = count_mentions(context, found.iter().flatten().map(|topic| topic.id)).await;
-    let once = |topic: Arc<Topic>| match mentions[&topic.id] {
-        1 => Ok(topic),
-        _ => Err(listed_twice()),
-    };
-    let found = found.into_iter().map(|it| it.and_then(once)).collect();
-    let delete = async |wave: &[&Arc<Topic>]| {
-        let deleted = context.cluster().update(|metadata| {
-            let present = wave.iter().map(|it| metadata.topic_by_id(it.id).cloned());
-            let present: Vec<_> = present.collect();
-            let names = present.iter().flatten().map(|it| it.name.to_string());
-            Ok((names.map(Change::DeleteTopic).collect(), present))
-        });
-        deleted.await
-    };
-    let results = asked
-        .into_iter()
-        .zip(in_waves(context, found, delete).await);
-    let results = results.map(|((asked, _), outcome)| {
-        // Another request was first. A client that gave the name knows nothing of ids.
-        let outcome = outcome.map_err(|error| match error.code {
-            ErrorCode::UnknownTopicId if asked.name.is_some() => {
-                ApiError::new(ErrorCode::UnknownTopicOrPartition, "The topic is gone")
-            }
-            _ => error,
-        });
+    let selectors = context.collect(selectors).await;
+    let outcomes = service.delete_topics(caller, &selectors).await;
+    let results = asked.iter().zip(outcomes).map(|((asked, _), outcome)| {
         let (code, message) = context.status(&outcome);
         let (name, id) = match outcome {
-            Ok(topic) => {
-                context.audit_change("delete_topic", &topic.name, format!("id={}", topic.id));
-                (Some(TopicName(text(&topic.name))), topic.id.0)
-            }
+            Ok(topic) => (Some(TopicName(text(&topic.name))), topic.id.0),
             Err(_) => {
-                let topic = metadata.topic_by_id(TopicId(asked.topic_id)).ok();
-                let name = topic.map(|topic| &*topic.name);
-                let name =
-                    name.filter(|name| context.may(Operation::Describe, Resource::Topic(name)));
-                (
-                    asked.name.or(name.map(|name| TopicName(text(name)))),
-                    asked.topic_id,
-                )
+                let name = service.topic_name(caller, &metadata, TopicId(asked.topic_id));
+                let name = name.map(|name| TopicName(text(name)));
+                (asked.name.clone().or(name), asked.topic_id)
             }
         };
         DeletableTopicResult::default()
@@ -338,28 +205,4 @@ pub async fn delete_topics(
             .with_error_message(message)
     });
     DeleteTopicsResponse::default().with_responses(context.collect(results).await)
-}
-
-fn deletable(
-    context: &Context,
-    metadata: &Metadata,
-    asked: &DeleteTopicState,
-) -> Result<Arc<Topic>, ApiError> {
-    let authorize = |operation, name| match context.may(Operation::Delete, Resource::Cluster) {
-        true => Ok(()),
-        false => context.authorize(operation, Resource::Topic(name)),
-    };
-    let topic = match (&asked.name, asked.topic_id.is_nil()) {
-        (Some(name), true) => {
-            authorize(Operation::Describe, name)?;
-            metadata.topic(name)?
-        }
-        (None, false) => metadata.topic_by_id(TopicId(asked.topic_id))?,
-        _ => return Err(invalid("Give a topic's name or its id, and not both")),
-    };
-    authorize(Operation::Delete, &topic.name)?;
-    match topic.is_internal() {
-        true => Err(invalid("An internal topic cannot be deleted")),
-        false => Ok(topic.clone()),
-    }
 }

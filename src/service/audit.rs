@@ -92,7 +92,7 @@ impl Service {
             .refusal(subject(caller, action, user), || cause.to_owned());
     }
 
-    pub fn audit_denial(&self, caller: &Caller, operation: Operation, resource: Resource) {
+    pub(super) fn audit_denial(&self, caller: &Caller, operation: Operation, resource: Resource) {
         let (request, kind) = (caller.request, resource.kind());
         let detail = || format!("{request} needs {operation:?} on the {kind:?}");
         self.denials.add(1);
@@ -111,14 +111,14 @@ impl Service {
         self.audit.change(subject(caller, action, resource), detail);
     }
 
-    pub fn audit_topics(&self, caller: &Caller, lines: Vec<TopicLine>) {
+    pub(super) fn audit_topics(&self, caller: &Caller, lines: Vec<TopicLine>) {
         for line in lines {
             self.audit_change(caller, line.action, line.topic, line.detail);
         }
     }
 
     /// For a batch that was stored at `base_offset`.
-    pub fn audit_markers(
+    pub(super) fn audit_markers(
         &self,
         caller: &Caller,
         partition: &PartitionName,
@@ -141,7 +141,7 @@ impl Service {
     }
 
     /// `before` is the offset that was asked for, which is -1 for the high watermark.
-    pub fn audit_deletion(
+    pub(super) fn audit_deletion(
         &self,
         caller: &Caller,
         topic: &str,

@@ -3,18 +3,35 @@
 //! An operation takes a [`Caller`], authorises it, does the work, writes the audit trail and gives
 //! a typed result. A front end only translates. Nothing here knows a connection or a wire message.
 
+mod acls;
+mod alter_configs;
 mod audit;
 mod authorization;
+mod broker_configs;
+mod bulk;
 mod caller;
+mod configs;
+mod delete_records;
+mod partitions;
+mod planning;
+mod produce;
+mod topics;
+mod users;
 
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub use self::audit::TopicLine;
+pub use self::alter_configs::{ConfigAlteration, ConfigEdit, ConfigOperation};
+pub use self::bulk::WAVE;
 pub use self::caller::{Caller, TimeSlice};
+pub use self::configs::{ConfigEntry, ConfigResource, ConfigResourceType};
+pub use self::delete_records::RecordDeletion;
+pub use self::partitions::LedPartition;
+pub use self::produce::{ProduceOptions, RequestMemory};
+pub use self::topics::{NewPartitions, NewTopic, TopicSelector};
 use crate::cluster::Cluster;
-use crate::model::BrokerConfig;
-use crate::runtime::{Counter, Report, Shard};
+use crate::model::{ApiError, BrokerConfig, ErrorCode};
+use crate::runtime::{Counter, Report, Shard, Turn};
 use crate::security::Audit;
 
 /// Every shard has one, which its front ends share. An operation runs on its caller's shard.
@@ -24,6 +41,8 @@ pub struct Service {
     config: Arc<BrokerConfig>,
     audit: Audit,
     denials: Counter,
+    /// Held while a large batch is checked on a thread of its own.
+    checking: Turn,
 }
 
 impl Service {
@@ -35,6 +54,7 @@ impl Service {
             config,
             audit: Audit::default(),
             denials: Counter::default(),
+            checking: Turn::default(),
         });
         let this = service.clone();
         let report = move || std::future::ready(this.report());
@@ -53,4 +73,12 @@ impl Service {
         );
         report
     }
+}
+
+pub fn invalid(message: &'static str) -> ApiError {
+    ApiError::new(ErrorCode::InvalidRequest, message)
+}
+
+pub fn listed_twice() -> ApiError {
+    invalid("It is listed twice in the request")
 }

@@ -4,21 +4,22 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Job;
+use super::{Job, ProduceOptions, RequestMemory};
 use crate::cluster::Topic;
-use crate::kafka::Context;
-use crate::kafka::memory::{OversizeTurn, Room};
 use crate::model::{ApiError, Codec, ErrorCode};
 use crate::partition::{Intake, MAX_NAMED_RECORDS, Prepared, prepare};
 use crate::runtime::off_shard;
 use crate::security::{Operation, Resource};
+use crate::service::{Caller, Service};
 
 /// A batch that inflates to more than this would hold the shard for too long.
 const ON_SHARD_BYTES: usize = 2 << 20;
 
-pub struct Checker<'a> {
-    context: &'a Context,
-    transactional_id: Option<&'a str>,
+pub struct Checker<'a, M> {
+    service: &'a Service,
+    caller: &'a Caller,
+    memory: &'a M,
+    options: ProduceOptions<'a>,
     /// The new buffers that the request's batches have been rewritten into.
     grown_bytes: usize,
     /// Whether a batch was refused for that. Checking the rest would only cost time.
@@ -26,11 +27,18 @@ pub struct Checker<'a> {
     named_records: usize,
 }
 
-impl<'a> Checker<'a> {
-    pub fn new(context: &'a Context, transactional_id: Option<&'a str>) -> Self {
+impl<'a, M: RequestMemory> Checker<'a, M> {
+    pub fn new(
+        service: &'a Service,
+        caller: &'a Caller,
+        memory: &'a M,
+        options: ProduceOptions<'a>,
+    ) -> Self {
         Self {
-            context,
-            transactional_id,
+            service,
+            caller,
+            memory,
+            options,
             grown_bytes: 0,
             is_overgrown: false,
             named_records: 0,
@@ -38,8 +46,7 @@ impl<'a> Checker<'a> {
     }
 
     pub async fn check(&mut self, topic: &Arc<Topic>, index: i32, batch: Bytes) -> Job {
-        let context = self.context;
-        let route = context.cluster().route(topic, index)?;
+        let route = self.service.cluster.route(topic, index)?;
         if self.is_overgrown {
             return Err(self.overgrown());
         }
@@ -49,11 +56,12 @@ impl<'a> Checker<'a> {
             return Err(ApiError::new(ErrorCode::InvalidTopicException, message));
         }
         if prepared.header().is_transactional() {
-            let id = self.transactional_id.ok_or_else(|| {
+            let id = self.options.transactional_id.ok_or_else(|| {
                 let message = "A transactional batch came without a transactional id";
                 ApiError::new(ErrorCode::TransactionalIdAuthorizationFailed, message)
             })?;
-            context.authorize(Operation::Write, Resource::TransactionalId(id))?;
+            self.service
+                .authorize(self.caller, Operation::Write, Resource::TransactionalId(id))?;
         }
         Ok((route, prepared))
     }
@@ -64,18 +72,16 @@ impl<'a> Checker<'a> {
         index: i32,
         batch: Bytes,
     ) -> Result<Prepared, ApiError> {
-        let context = self.context;
-        let (front, limits) = (&context.front, &context.front.config.limits);
+        let (service, limits) = (self.service, &self.service.config.limits);
         let codec = crate::record::Batch::parse(batch.clone()).map(|batch| batch.header.codec);
-        if codec == Ok(Codec::Zstd) && context.version < 7 {
-            let message = "zstd needs Produce v7 or later";
+        if let (Ok(Codec::Zstd), Some(message)) = (&codec, self.options.zstd_refusal) {
             return Err(ApiError::new(
                 ErrorCode::UnsupportedCompressionType,
                 message,
             ));
         }
-        let may_delete = context.may(Operation::Delete, Resource::Topic(&topic.name));
-        let now_ms = front.scheduler().now_ms();
+        let may_delete = service.may(self.caller, Operation::Delete, Resource::Topic(&topic.name));
+        let now_ms = service.shard.scheduler().now_ms();
         let check_within = |max_inflated_bytes| {
             let (topic, batch) = (topic.clone(), batch.clone());
             move || {
@@ -93,7 +99,7 @@ impl<'a> Checker<'a> {
         };
         // Each further try has more memory, and runs on a thread that the kernel can interrupt.
         let most = limits.max_inflated_bytes;
-        let of_shard = front.memory.inflated_bytes().min(most);
+        let of_shard = self.memory.inflated_bytes().min(most);
         let may_inflate = codec.is_ok_and(|codec| codec != Codec::None)
             && batch.len() <= topic.log_config.max_message_bytes;
         let needs_more = |outcome: &Result<_, _>, tried| {
@@ -104,21 +110,17 @@ impl<'a> Checker<'a> {
         let mut outcome = match on_shard {
             Some(outcome) if !needs_more(&outcome, first_limit) => outcome,
             _ => {
-                let _turn = front.checking.take().await;
+                let _turn = service.checking.take().await;
                 check_off_shard(check_within(of_shard)).await
             }
         };
         if needs_more(&outcome, of_shard) {
-            let _turn = self.turn().await;
+            let _turn = self.memory.borrow_oversize().await;
             outcome = check_off_shard(check_within(most)).await;
         }
         let prepared = outcome.map_err(|mut error| {
             if error.code == ErrorCode::TopicAuthorizationFailed {
-                context.service().audit_denial(
-                    &context.caller,
-                    Operation::Delete,
-                    Resource::Topic(&topic.name),
-                );
+                service.audit_denial(self.caller, Operation::Delete, Resource::Topic(&topic.name));
             }
             let room = MAX_NAMED_RECORDS.saturating_sub(self.named_records);
             error.records = error.records.iter().copied().take(room.max(1)).collect();
@@ -135,34 +137,23 @@ impl<'a> Checker<'a> {
         if bytes == 0 {
             return Ok(());
         }
-        let (context, front) = (self.context, &self.context.front);
-        if self.grown_bytes + bytes > front.config.limits.max_inflated_bytes {
+        if self.grown_bytes + bytes > self.service.config.limits.max_inflated_bytes {
             self.is_overgrown = true;
             return Err(self.overgrown());
         }
         self.grown_bytes += bytes;
-        context.hold(Room::Reserved(front.memory.large_requests.charge(bytes)));
-        if self.grown_bytes > front.memory.inflated_bytes()
-            && let Some(turn) = self.turn().await
-        {
-            context.hold(Room::Oversize(turn));
+        self.memory.charge(bytes);
+        if self.grown_bytes > self.memory.inflated_bytes() {
+            self.memory.keep_oversize().await;
         }
         Ok(())
     }
 
     fn overgrown(&self) -> ApiError {
-        let limit = self.context.front.config.limits.max_inflated_bytes;
+        let limit = self.service.config.limits.max_inflated_bytes;
         let message =
             format!("The request's batches and markers grow by more than {limit} bytes in all");
         ApiError::new(ErrorCode::MessageTooLarge, message)
-    }
-
-    /// The process's turn, unless the request has it already.
-    async fn turn(&self) -> Option<OversizeTurn> {
-        match self.context.holds_oversize_turn() {
-            true => None,
-            false => Some(OversizeTurn::take(&self.context.front).await),
-        }
     }
 }
 

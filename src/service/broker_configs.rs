@@ -1,9 +1,6 @@
 //! The broker's settings under the names that Kafka's tools look for. All are read-only.
 
-use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult as Entry;
-use kafka_protocol::protocol::StrBytes;
-
-use super::describe_configs::{entry, read_only};
+use super::ConfigEntry;
 use crate::model::{BrokerConfig, ConfigSource, Endpoint, Kind, Listener, SETTINGS, TopicConfig};
 
 const INT: Kind = Kind::Int(i32::MIN, i32::MAX);
@@ -31,7 +28,7 @@ const OWN: &[(&str, Kind, Reader)] = &[
     ("transaction.max.timeout.ms", INT, |c| c.limits.max_transaction_timeout.as_millis().min(i32::MAX as u128).to_string()),
 ];
 
-pub fn entries(config: &BrokerConfig) -> Vec<Entry> {
+pub fn entries(config: &BrokerConfig) -> Vec<ConfigEntry> {
     let defaults = BrokerConfig::default();
     let own = OWN.iter().map(|(name, kind, read)| {
         let value = read(config);
@@ -39,12 +36,14 @@ pub fn entries(config: &BrokerConfig) -> Vec<Entry> {
             true => ConfigSource::Default,
             false => ConfigSource::Broker,
         };
-        read_only(name, *kind, value, source)
+        ConfigEntry::read_only(name, *kind, value, source)
     });
     let topic_defaults = SETTINGS.iter().filter_map(|setting| {
-        let name = StrBytes::from_static_str(setting.broker_name?);
-        let entry = entry(setting, &TopicConfig::new(), &config.topic_defaults);
-        Some(entry.with_name(name).with_read_only(true))
+        Some(ConfigEntry {
+            name: setting.broker_name?,
+            is_read_only: true,
+            ..ConfigEntry::of_setting(setting, &TopicConfig::new(), &config.topic_defaults)
+        })
     });
     own.chain(topic_defaults).collect()
 }
