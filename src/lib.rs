@@ -15,6 +15,7 @@ mod lifetime;
 mod model;
 mod partition;
 mod peer;
+mod protocol;
 mod record;
 mod replication;
 mod runtime;

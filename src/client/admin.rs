@@ -10,15 +10,16 @@ use kafka_protocol::messages::incremental_alter_configs_request::{
 };
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{
-    BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest,
-    DescribeConfigsRequest, DescribeConfigsResponse, IncrementalAlterConfigsRequest,
-    ListOffsetsRequest,
+    ApiVersionsRequest, BrokerId, CreatePartitionsRequest, CreateTopicsRequest,
+    DeleteTopicsRequest, DescribeConfigsRequest, DescribeConfigsResponse,
+    IncrementalAlterConfigsRequest, ListOffsetsRequest,
 };
 use kafka_protocol::protocol::{Request, StrBytes};
 
 use super::cluster::{no_leader, text, topic};
 use super::{Client, ClientError, Result, TopicLayout, check};
 use crate::model::{ErrorCode, NodeId, Offset};
+use crate::protocol::{DescribePartitionsRequest, PartitionReport};
 
 const TOPIC_RESOURCE: i8 = 2;
 const SET_ON_TOPIC: i8 = 1;
@@ -124,6 +125,29 @@ impl Client {
     pub fn configs(&mut self, name: &str) -> Result<BTreeMap<String, ConfigEntry>> {
         let request = describe(name, None);
         self.retry(|client| entries(name, client.call_any(&request)?))
+    }
+
+    /// The partitions of a topic that `node` leads, or `None` if that broker lacks the request.
+    pub fn describe_partitions_on(
+        &mut self,
+        node: NodeId,
+        name: &str,
+    ) -> Result<Option<Vec<PartitionReport>>> {
+        let greeting = ApiVersionsRequest::default()
+            .with_client_software_name(text("whittle"))
+            .with_client_software_version(text(env!("CARGO_PKG_VERSION")));
+        let offered = self.call_node(node, &greeting)?.api_keys;
+        if !offered
+            .iter()
+            .any(|api| api.api_key == DescribePartitionsRequest::KEY)
+        {
+            return Ok(None);
+        }
+        let reply = self.call_node(node, &DescribePartitionsRequest { topic: name.into() })?;
+        check(reply.error_code, reply.error_message.as_deref(), || {
+            format!("cannot describe the partitions of {name:?}")
+        })?;
+        Ok(Some(reply.partitions))
     }
 
     /// What one node answers when asked for one config by name.

@@ -1,12 +1,13 @@
-//! The table of APIs. What it lists is advertised, and nothing else is served.
+//! The table of APIs. Nothing else is served. Kafka's are advertised to all, and whittle's own to its commands.
 
+use std::fmt;
 use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, ApiVersionsResponse};
-use kafka_protocol::protocol::{Decodable, Encodable};
+use kafka_protocol::protocol::{Decodable, Encodable, Request as _};
 
 use super::decode::Head;
 use super::draft::Draft;
@@ -18,14 +19,63 @@ use super::{
     session, topics, transaction_admin, transactions, users,
 };
 use crate::model::{ApiError, ErrorCode, Limits};
+use crate::protocol::{self, DescribePartitionsRequest};
 
 /// The limit on every request but Produce, unless that on Produce is lower.
 const MAX_OTHER_REQUEST_BYTES: usize = 16 << 20;
 /// The answer to a step of a client that is this small waits for no room.
 const SMALL_STEP_BYTES: usize = 1 << 10;
 
+/// One of Kafka's APIs, or one of [whittle's own](crate::protocol).
+#[derive(Clone, Copy, PartialEq)]
+pub enum ApiId {
+    Kafka(ApiKey),
+    DescribePartitions,
+}
+
+impl ApiId {
+    pub fn code(self) -> i16 {
+        match self {
+            Self::Kafka(key) => key as i16,
+            Self::DescribePartitions => DescribePartitionsRequest::KEY,
+        }
+    }
+
+    pub fn request_header_version(self, version: i16) -> i16 {
+        match self {
+            // Of a version that is too new, only the fields that every header starts with are known.
+            Self::Kafka(key) if version > key.valid_versions().max => 1,
+            Self::Kafka(key) => key.request_header_version(version),
+            _ => protocol::REQUEST_HEADER_VERSION,
+        }
+    }
+
+    pub fn response_header_version(self, version: i16) -> i16 {
+        match self {
+            Self::Kafka(key) => key.response_header_version(version),
+            _ => protocol::RESPONSE_HEADER_VERSION,
+        }
+    }
+}
+
+impl PartialEq<ApiKey> for ApiId {
+    fn eq(&self, key: &ApiKey) -> bool {
+        *self == Self::Kafka(*key)
+    }
+}
+
+/// The bare name, as logs and metrics have it.
+impl fmt::Debug for ApiId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Kafka(key) => key.fmt(f),
+            Self::DescribePartitions => f.write_str("DescribePartitions"),
+        }
+    }
+}
+
 pub struct Api {
-    pub key: ApiKey,
+    pub key: ApiId,
     pub name: &'static str,
     pub versions: RangeInclusive<i16>,
     pub handler: Handler,
@@ -49,7 +99,7 @@ pub enum Handler {
 macro_rules! api {
     ($key:ident, $versions:expr, $kind:ident, raw $handle:expr) => {
         Api {
-            key: ApiKey::$key,
+            key: ApiId::Kafka(ApiKey::$key),
             name: stringify!($key),
             versions: $versions,
             handler: Handler::$kind(|context, body| Box::pin($handle(context, body))),
@@ -78,7 +128,7 @@ macro_rules! api {
 #[rustfmt::skip]
 pub static APIS: &[Api] = &[
     // Versions 0 to 2 are refused, but librdkafka compresses only if they are advertised.
-    Api { key: ApiKey::Produce, name: "Produce", versions: 0..=11, handler: Handler::Produce },
+    Api { key: ApiId::Kafka(ApiKey::Produce), name: "Produce", versions: 0..=11, handler: Handler::Produce },
     api!(Fetch, 4..=18, Patient, raw fetch::fetch),
     api!(ListOffsets, 1..=10, Prompt, log_offsets::list_offsets),
     api!(Metadata, 0..=13, Prompt, drafted cluster_info::metadata),
@@ -126,12 +176,18 @@ pub static APIS: &[Api] = &[
     api!(ListTransactions, 0..=2, Survey, drafted transaction_admin::list_transactions),
     // It is refused, but librdkafka waits in silence for ever unless it is advertised.
     api!(ConsumerGroupHeartbeat, 0..=1, Prompt, group_membership::refuse_new_protocol),
+    Api {
+        key: ApiId::DescribePartitions,
+        name: "DescribePartitions",
+        versions: 0..=0,
+        handler: Handler::Survey(|context, body| Box::pin(respond(context, body, log_dirs::describe_partitions))),
+    },
 ];
 
 /// The API of a request, before its body is read.
 pub fn find(head: &Head, limits: &Limits) -> Result<&'static Api, Close> {
     let Head { size, version, .. } = *head;
-    let Some(api) = APIS.iter().find(|api| api.key as i16 == head.api) else {
+    let Some(api) = APIS.iter().find(|api| api.key.code() == head.api) else {
         let name = ApiKey::try_from(head.api).map_or(head.api.to_string(), |k| format!("{k:?}"));
         return Err(Close::Malformed(format!("the API {name} is not supported")));
     };
@@ -178,8 +234,9 @@ async fn respond_drafted<Request: Decodable>(
 
 /// What running clients ask all the time, and whose answer is about as large as the request.
 /// A client that is slow to read a large answer must not cost the others their sessions.
-fn is_step(api: ApiKey) -> bool {
+fn is_step(api: ApiId) -> bool {
     use ApiKey::*;
+    let ApiId::Kafka(api) = api else { return false };
     matches!(api, Heartbeat | OffsetCommit | LeaveGroup | ListOffsets)
         || matches!(api, InitProducerId | AddPartitionsToTxn | AddOffsetsToTxn)
         || matches!(
@@ -189,9 +246,11 @@ fn is_step(api: ApiKey) -> bool {
 }
 
 async fn api_versions(context: &Context, body: Bytes) -> Result<Reply, Close> {
-    let rows = APIS.iter().map(|api| {
+    let is_own_client = context.caller.client_id == protocol::OWN_CLIENT_ID;
+    let is_listed = |api: &&Api| is_own_client || matches!(api.key, ApiId::Kafka(_));
+    let rows = APIS.iter().filter(is_listed).map(|api| {
         ApiVersion::default()
-            .with_api_key(api.key as i16)
+            .with_api_key(api.key.code())
             .with_min_version(*api.versions.start())
             .with_max_version(*api.versions.end())
     });

@@ -6,10 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Decodable, StrBytes};
 
-use super::api::Api;
+use super::api::{Api, ApiId};
 use super::connection::Connection;
 use super::decode::{self, Head, Probe};
 use super::memory::Room;
@@ -28,7 +27,7 @@ const BYTES_PER_FIELD: usize = 128;
 /// It dereferences to the request's [`Connection`].
 pub struct Context {
     pub connection: Rc<Connection>,
-    pub api: ApiKey,
+    pub api: ApiId,
     pub version: i16,
     /// Its client id is a copy, so it may be kept. Every other string of a request pins the
     /// request's buffer.

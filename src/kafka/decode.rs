@@ -7,10 +7,11 @@
 //! a second pass may read it truthfully.
 
 use bytes::{Buf, Bytes, TryGetError};
-use kafka_protocol::messages::{ApiKey, RequestHeader};
+use kafka_protocol::messages::RequestHeader;
 use kafka_protocol::protocol::Decodable;
 use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
 
+use super::api::ApiId;
 use super::transport::Close;
 
 /// The most fields that a request may have.
@@ -63,12 +64,8 @@ pub struct Header {
 }
 
 /// Splits a frame, less its size field, into its header and its body.
-pub fn header(api: ApiKey, version: i16, frame: Bytes) -> Result<(Header, Bytes), Close> {
-    // Of a version that is too new, only the fields that every header starts with are known.
-    let header_version = match version > api.valid_versions().max {
-        true => 1,
-        false => api.request_header_version(version),
-    };
+pub fn header(api: ApiId, version: i16, frame: Bytes) -> Result<(Header, Bytes), Close> {
+    let header_version = api.request_header_version(version);
     let mut guard = Guard::new(frame, HEADER_FIELDS, false);
     let header = RequestHeader::decode(&mut guard, header_version);
     let header = header.map_err(|error| malformed(api, version, error))?;
@@ -82,7 +79,7 @@ pub fn header(api: ApiKey, version: i16, frame: Bytes) -> Result<(Header, Bytes)
     Ok((header, guard.rest))
 }
 
-pub fn malformed(api: ApiKey, version: i16, error: anyhow::Error) -> Close {
+pub fn malformed(api: ApiId, version: i16, error: anyhow::Error) -> Close {
     Close::Malformed(format!(
         "a {api:?} v{version} request is malformed, or has more than {LIMIT} fields: {error}"
     ))

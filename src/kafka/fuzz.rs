@@ -9,6 +9,7 @@ use kafka_protocol::protocol::{Decodable, Request};
 use super::api;
 use super::decode::{self, Head, Probe};
 use crate::model::Limits;
+use crate::protocol::DescribePartitionsRequest;
 
 /// Reads the request at the front of `input`, and says whether it was accepted.
 ///
@@ -44,7 +45,7 @@ fn read(input: &[u8]) -> Option<()> {
         DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest DescribeClusterRequest
         DescribeProducersRequest DescribeTransactionsRequest ListTransactionsRequest
         ElectLeadersRequest AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest
-        UnregisterBrokerRequest ConsumerGroupHeartbeatRequest
+        UnregisterBrokerRequest ConsumerGroupHeartbeatRequest DescribePartitionsRequest
     }
 }
 
@@ -79,9 +80,9 @@ mod tests {
         b"\x81\x80\x10",
     ];
 
-    fn frame(key: ApiKey, version: i16, body: &[u8]) -> Vec<u8> {
+    fn frame(key: api::ApiId, version: i16, body: &[u8]) -> Vec<u8> {
         let header = RequestHeader::default()
-            .with_request_api_key(key as i16)
+            .with_request_api_key(key.code())
             .with_request_api_version(version);
         let mut frame = vec![0; Head::SIZE_BYTES];
         header
@@ -96,7 +97,8 @@ mod tests {
     fn is_accepted<R: Request>(version: i16, message: &R) -> bool {
         let mut body = Vec::new();
         message.encode(&mut body, version).unwrap();
-        request(&frame(R::KEY.try_into().unwrap(), version, &body))
+        let key = api::ApiId::Kafka(R::KEY.try_into().unwrap());
+        request(&frame(key, version, &body))
     }
 
     #[test]

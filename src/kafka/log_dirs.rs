@@ -1,4 +1,4 @@
-//! What partitions hold: DescribeLogDirs, and the config through which `whittle topic` asks.
+//! What partitions hold: DescribeLogDirs, DescribePartitions, and the config that older commands read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,6 +12,7 @@ use serde_json::json;
 use super::describe_configs::{source_code, type_code};
 use super::{Context, text};
 use crate::model::{ApiError, ConfigSource, Kind};
+use crate::protocol::{DescribePartitionsRequest, DescribePartitionsResponse, PartitionReport};
 use crate::runtime::FileSystem;
 use crate::service::LedPartition;
 
@@ -63,31 +64,48 @@ pub async fn describe_log_dirs(
     response.with_results(vec![result])
 }
 
+pub async fn describe_partitions(
+    context: &Context,
+    request: DescribePartitionsRequest,
+) -> DescribePartitionsResponse {
+    let outcome = reports(context, &request.topic).await;
+    let (error_code, message) = context.status(&outcome);
+    DescribePartitionsResponse {
+        error_code,
+        error_message: message.map(|it| it.to_string()),
+        partitions: outcome.unwrap_or_default(),
+    }
+}
+
+async fn reports(context: &Context, topic: &str) -> Result<Vec<PartitionReport>, ApiError> {
+    let led = context
+        .service()
+        .describe_partitions(&context.caller, topic)
+        .await?;
+    let report = |LedPartition {
+                      index,
+                      shard,
+                      status,
+                  }| PartitionReport {
+        partition: index,
+        shard: shard.0 as u64,
+        log_start: status.marks.log_start.0,
+        high_watermark: status.marks.high_watermark.0,
+        log_end: status.marks.log_end.0,
+        live_records: status.live_records,
+        ended_records: status.ended_records,
+        size_bytes: status.size_bytes,
+        backlog_bytes: status.backlog_bytes,
+    };
+    Ok(context.collect(led.into_iter().map(report)).await)
+}
+
 /// A JSON array with an object for each partition that this node leads. If it would be too long for one
 /// value, it is several arrays, in `whittle.partitions.0` and on.
 pub async fn partition_entries(context: &Context, topic: &str) -> Result<Vec<Entry>, ApiError> {
-    let partitions = context
-        .service()
-        .describe_partitions(&context.caller, topic);
     let mut arrays = vec![String::new()];
-    for LedPartition {
-        index,
-        shard,
-        status,
-    } in partitions.await?
-    {
-        let row = json!({
-            "partition": index,
-            "shard": shard,
-            "log_start": status.marks.log_start,
-            "high_watermark": status.marks.high_watermark,
-            "log_end": status.marks.log_end,
-            "live_records": status.live_records,
-            "ended_records": status.ended_records,
-            "size_bytes": status.size_bytes,
-            "backlog_bytes": status.backlog_bytes,
-        });
-        let row = row.to_string();
+    for report in reports(context, topic).await? {
+        let row = json!(report).to_string();
         match arrays.last_mut() {
             Some(rows) if rows.is_empty() => *rows = row,
             Some(rows) if rows.len() + row.len() + "[,]".len() <= MAX_VALUE_BYTES => {

@@ -7,35 +7,36 @@ use std::time::Duration;
 use kafka_protocol::messages::ApiKey;
 
 use super::Front;
+use super::api::ApiId;
 use crate::model::ErrorCode;
 use crate::runtime::{Counter, Histogram, Report};
 
-type Refusals = (ApiKey, ErrorCode, Counter);
+type Refusals = (ApiId, ErrorCode, Counter);
 
 #[derive(Default)]
 pub struct Metrics {
     pub received_bytes: Counter,
     pub sent_bytes: Counter,
     produce_latency: Histogram,
-    latency: RefCell<BTreeMap<i16, (ApiKey, Histogram)>>,
+    latency: RefCell<BTreeMap<i16, (ApiId, Histogram)>>,
     errors: RefCell<BTreeMap<(i16, i16), Refusals>>,
     closures: RefCell<BTreeMap<&'static str, Counter>>,
 }
 
 impl Metrics {
-    pub fn answered(&self, api: ApiKey, latency: Duration) {
+    pub fn answered(&self, api: ApiId, latency: Duration) {
         if api == ApiKey::Produce {
             self.produce_latency.record(latency);
         }
         let mut by_api = self.latency.borrow_mut();
-        let entry = by_api.entry(api as i16);
+        let entry = by_api.entry(api.code());
         let (_, histogram) = entry.or_insert_with(|| (api, Histogram::default()));
         histogram.record(latency);
     }
 
-    pub fn refused(&self, api: ApiKey, code: ErrorCode) {
+    pub fn refused(&self, api: ApiId, code: ErrorCode) {
         let mut errors = self.errors.borrow_mut();
-        let entry = errors.entry((api as i16, code.code()));
+        let entry = errors.entry((api.code(), code.code()));
         entry.or_insert((api, code, Counter::default())).2.add(1);
     }
 

@@ -10,6 +10,7 @@ use kafka_protocol::messages::{
     SaslHandshakeResponse,
 };
 
+use super::api::ApiId;
 use super::connection::Connection;
 use super::intake::Intake;
 use super::reply::Reply;
@@ -65,7 +66,7 @@ impl Connection {
     }
 
     /// Decides, before its body is read, whether the client may send this request now.
-    pub(super) fn admit(&self, api: ApiKey, size: usize) -> Result<(), Close> {
+    pub(super) fn admit(&self, api: ApiId, size: usize) -> Result<(), Close> {
         let session = &self.session;
         if !self.listener().sasl {
             return Ok(());
@@ -81,7 +82,9 @@ impl Connection {
         session.early_requests.set(count);
         let what = match api {
             _ if count > MAX_LOGIN_REQUESTS => "too many requests".into(),
-            ApiKey::ApiVersions | ApiKey::SaslHandshake | ApiKey::SaslAuthenticate => match size {
+            ApiId::Kafka(
+                ApiKey::ApiVersions | ApiKey::SaslHandshake | ApiKey::SaslAuthenticate,
+            ) => match size {
                 ..=MAX_LOGIN_REQUEST_BYTES => return Ok(()),
                 _ => format!("a request of {size} bytes"),
             },

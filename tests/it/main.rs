@@ -6,6 +6,7 @@ mod cluster;
 mod commands;
 mod configs;
 mod damage;
+mod describe;
 mod fetch;
 mod groups;
 mod lifetime;

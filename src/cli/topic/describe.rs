@@ -4,19 +4,20 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::json;
 
 use super::Outcome;
 use crate::cli::units::format_size;
 use crate::client::{Client, Edge, TopicLayout, printable};
 use crate::model::NodeId;
+use crate::protocol::PartitionReport;
 
-/// The read-only config under which a node reports on the partitions that it leads.
+/// The read-only config under which a node without DescribePartitions reports on the partitions that it leads.
 const STATUS_CONFIG: &str = "whittle.partitions";
 
 /// What a partition's leader knows. A broker other than whittle tells only the first two offsets.
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Default, Serialize)]
 struct Status {
     partition: i32,
     shard: Option<u64>,
@@ -27,6 +28,22 @@ struct Status {
     ended_records: Option<u64>,
     size_bytes: Option<u64>,
     backlog_bytes: Option<u64>,
+}
+
+impl From<PartitionReport> for Status {
+    fn from(report: PartitionReport) -> Self {
+        Self {
+            partition: report.partition,
+            shard: Some(report.shard),
+            log_start: Some(report.log_start),
+            high_watermark: Some(report.high_watermark),
+            log_end: Some(report.log_end),
+            live_records: Some(report.live_records),
+            ended_records: Some(report.ended_records),
+            size_bytes: Some(report.size_bytes),
+            backlog_bytes: Some(report.backlog_bytes),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -76,14 +93,11 @@ pub(super) fn describe(client: &mut Client, name: &str) -> Result<Outcome> {
 }
 
 fn ask(client: &mut Client, node: NodeId, layout: &TopicLayout) -> Result<Vec<Status>> {
-    let mut statuses: Vec<Status> = Vec::new();
-    // A long report is split over `whittle.partitions.N`, each an array.
-    for (name, entry) in client.config_on(node, &layout.name, STATUS_CONFIG)? {
-        if let Some(array) = entry.value.filter(|_| name.starts_with(STATUS_CONFIG)) {
-            let part: Vec<Status> = serde_json::from_str(&array).context("an unreadable report")?;
-            statuses.extend(part);
-        }
-    }
+    let reports = match client.describe_partitions_on(node, &layout.name)? {
+        Some(reports) => reports,
+        None => read_status_config(client, node, &layout.name)?,
+    };
+    let mut statuses = Vec::from_iter(reports.into_iter().map(Status::from));
     if statuses.is_empty() {
         let starts = client.offsets_on(node, layout, Edge::LogStart)?;
         for (partition, end) in client.offsets_on(node, layout, Edge::HighWatermark)? {
@@ -96,6 +110,23 @@ fn ask(client: &mut Client, node: NodeId, layout: &TopicLayout) -> Result<Vec<St
         }
     }
     Ok(statuses)
+}
+
+fn read_status_config(
+    client: &mut Client,
+    node: NodeId,
+    topic: &str,
+) -> Result<Vec<PartitionReport>> {
+    let mut reports = Vec::new();
+    // A long report is split over `whittle.partitions.N`, each an array.
+    for (name, entry) in client.config_on(node, topic, STATUS_CONFIG)? {
+        if let Some(array) = entry.value.filter(|_| name.starts_with(STATUS_CONFIG)) {
+            let part: Vec<PartitionReport> =
+                serde_json::from_str(&array).context("an unreadable report")?;
+            reports.extend(part);
+        }
+    }
+    Ok(reports)
 }
 
 fn table(rows: &[Row]) -> String {

@@ -1,0 +1,141 @@
+//! The requests that whittle adds to Kafka's protocol, for its own commands.
+//!
+//! They have Kafka's framing, a request header of version 1 and a response header of version 0.
+//! Their bodies are postcard, so any change of a field needs a new version.
+
+use anyhow::{Result, ensure};
+use kafka_protocol::protocol::buf::{ByteBuf, ByteBufMut};
+use kafka_protocol::protocol::{
+    Decodable, Encodable, HeaderVersion, Message, Request, VersionRange,
+};
+use serde::{Deserialize, Serialize};
+
+/// ApiVersions lists these requests only to a client of this id. Others would not know their keys.
+pub const OWN_CLIENT_ID: &str = "whittle";
+pub const REQUEST_HEADER_VERSION: i16 = 1;
+pub const RESPONSE_HEADER_VERSION: i16 = 0;
+
+/// Far more than a topic's name takes. The limit keeps what is decoded too small to need a budget.
+const MAX_REQUEST_BYTES: usize = 1 << 10;
+
+/// Asks a node about those partitions of a topic that it leads.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct DescribePartitionsRequest {
+    pub topic: String,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct DescribePartitionsResponse {
+    pub error_code: i16,
+    pub error_message: Option<String>,
+    pub partitions: Vec<PartitionReport>,
+}
+
+/// As JSON, it is also an element of the config `whittle.partitions`, so its fields keep their names.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartitionReport {
+    pub partition: i32,
+    pub shard: u64,
+    pub log_start: i64,
+    pub high_watermark: i64,
+    pub log_end: i64,
+    pub live_records: u64,
+    pub ended_records: u64,
+    pub size_bytes: u64,
+    pub backlog_bytes: u64,
+}
+
+impl Request for DescribePartitionsRequest {
+    /// Kafka counts its keys up from 0.
+    const KEY: i16 = 30_000;
+    type Response = DescribePartitionsResponse;
+}
+
+macro_rules! message {
+    ($message:ty, $header_version:expr, $max_bytes:expr) => {
+        impl Message for $message {
+            const VERSIONS: VersionRange = VersionRange { min: 0, max: 0 };
+            const DEPRECATED_VERSIONS: Option<VersionRange> = None;
+        }
+
+        impl HeaderVersion for $message {
+            fn header_version(_: i16) -> i16 {
+                $header_version
+            }
+        }
+
+        impl Encodable for $message {
+            fn encode<B: ByteBufMut>(&self, out: &mut B, _: i16) -> Result<()> {
+                out.put_slice(&postcard::to_stdvec(self)?);
+                Ok(())
+            }
+
+            fn compute_size(&self, _: i16) -> Result<usize> {
+                let size = postcard::ser_flavors::Size::default();
+                Ok(postcard::serialize_with_flavor(self, size)?)
+            }
+        }
+
+        impl Decodable for $message {
+            fn decode<B: ByteBuf>(body: &mut B, _: i16) -> Result<Self> {
+                let (size, limit) = (body.remaining(), $max_bytes);
+                ensure!(size <= limit, "it has more than {limit} bytes");
+                Ok(postcard::from_bytes(&body.try_get_bytes(size)?)?)
+            }
+        }
+    };
+}
+
+message!(
+    DescribePartitionsRequest,
+    REQUEST_HEADER_VERSION,
+    MAX_REQUEST_BYTES
+);
+message!(
+    DescribePartitionsResponse,
+    RESPONSE_HEADER_VERSION,
+    i32::MAX as usize
+);
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+
+    fn assert_bytes<T: Encodable + Decodable + PartialEq + std::fmt::Debug>(
+        message: T,
+        golden: &'static [u8],
+    ) {
+        let mut encoded = Vec::new();
+        message.encode(&mut encoded, 0).unwrap();
+        assert_eq!(encoded, golden);
+        assert_eq!(message.compute_size(0).unwrap(), golden.len());
+        assert_eq!(T::decode(&mut Bytes::from(golden), 0).unwrap(), message);
+    }
+
+    #[test]
+    fn version_0_of_describe_partitions_keeps_its_bytes() {
+        assert_bytes(DescribePartitionsRequest { topic: "t".into() }, b"\x01t");
+        let report = PartitionReport {
+            partition: 1,
+            shard: 3,
+            log_start: 2,
+            high_watermark: 3,
+            log_end: 4,
+            live_records: 5,
+            ended_records: 7,
+            size_bytes: 300,
+            backlog_bytes: 9,
+        };
+        let response = DescribePartitionsResponse {
+            error_code: 3,
+            error_message: Some("m".into()),
+            partitions: vec![report],
+        };
+        assert_bytes(
+            response,
+            b"\x06\x01\x01m\x01\x02\x03\x04\x06\x08\x05\x07\xac\x02\x09",
+        );
+    }
+}
