@@ -25,6 +25,8 @@ mod update;
 
 pub use change::{Change, NodeRecord, TopicRecord};
 pub use controller::read_changes;
+#[cfg(test)]
+pub use deed::IdentityFile;
 pub use identity::{Identity, Membership};
 pub use member::Member;
 pub use metadata::{Metadata, Topic, unknown_topic};

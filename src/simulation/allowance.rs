@@ -17,6 +17,8 @@ pub struct Allowance<'a> {
     pub settings: &'a [Settings],
     pub last_look_ms: i64,
     pub now_ms: i64,
+    /// How late it may have seemed. A clock that jumps forward does make records older.
+    pub latest_ms: i64,
 }
 
 impl Allowance<'_> {
@@ -39,7 +41,7 @@ impl Allowance<'_> {
             let is_old = |limit: i64| {
                 let mut lost = model.records[..start].iter().filter(|r| r.is_live());
                 lost.all(|record| {
-                    record.sent.timestamp.min(record.appended_ms) + limit <= self.now_ms
+                    record.sent.timestamp.min(record.appended_ms) + limit <= self.latest_ms
                 })
             };
             settings.retention_bytes.is_some() || settings.retention_ms.is_some_and(is_old)
@@ -51,7 +53,7 @@ impl Allowance<'_> {
 
     fn excuses(&self, settings: &Settings, model: &Model, view: &View, offset: usize) -> bool {
         let (record, earlier) = (&model.records[offset], &model.records[..offset]);
-        let (sent, age_ms) = (&record.sent, self.now_ms - record.appended_ms);
+        let (sent, age_ms) = (&record.sent, self.latest_ms - record.appended_ms);
         let has_served = age_ms >= settings.delete_retention_ms;
         let is_mature = age_ms >= settings.lag_ms;
         if record.may_age_out && (has_served || is_mature && settings.lag_ms > 0) {

@@ -1,4 +1,4 @@
-//! Four machines that keep three replicas of each partition, and all that can befall them.
+//! Four machines that keep two or three replicas of each partition, and all that can befall them.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -6,23 +6,26 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::Executor;
 use super::journal::note;
 use super::machine::{Budgets, Crash, Machine};
-use super::network::{Network, Weather};
+use super::network::Network;
 use super::node::{Metadata, Node, Placement};
 use super::script::pick;
 use super::workload::{Hazards, Lapse};
-use crate::model::{NodeId, PartitionKey};
+use super::{Executor, Stall};
+use crate::model::{FormatLevel, NodeId, PartitionKey};
 use crate::partition::PartitionSpec;
 use crate::replication::Assignment;
 use crate::runtime::Scheduler;
 
 const NODES: i32 = 4;
-const REPLICAS: usize = 3;
 
 pub struct Cluster {
     pub nodes: Vec<Node>,
+    /// Of each partition that is made or moved.
+    pub replica_count: usize,
+    pub has_wild_clocks: bool,
+    pub format_level: FormatLevel,
     executor: Rc<Executor>,
     network: Rc<Network>,
     metadata: Metadata,
@@ -44,12 +47,15 @@ impl Cluster {
             let mut node = Node::new(NodeId(id), (executor, &network), &metadata, budgets);
             let latency = Duration::from_micros(pick(&mut rng, [200, 1_000, 4_000]));
             node.machine.drive.latency.set(latency);
-            node.machine.drive.lie.set(hazards.lie());
+            hazards.afflict(&node.machine);
             node.start();
             node
         };
         Self {
             nodes: (0..NODES).map(node).collect(),
+            replica_count: 3,
+            has_wild_clocks: false,
+            format_level: FormatLevel::FIRST,
             executor: executor.clone(),
             network,
             metadata,
@@ -95,6 +101,13 @@ impl Cluster {
         self.change(spec.key, |placed| placed.spec = spec.clone());
     }
 
+    pub fn raise_format(&mut self) {
+        self.format_level = FormatLevel::LATEST;
+        for node in &mut self.nodes {
+            node.machine.raise_format(self.format_level);
+        }
+    }
+
     pub fn delete(&self, key: PartitionKey) {
         self.metadata.borrow_mut().remove(&key);
         self.publish();
@@ -111,7 +124,7 @@ impl Cluster {
     fn choose_replicas(&mut self) -> Vec<NodeId> {
         let mut nodes: Vec<_> = (0..NODES).map(NodeId).collect();
         self.rng.shuffle(&mut nodes);
-        nodes.truncate(REPLICAS);
+        nodes.truncate(self.replica_count);
         nodes
     }
 
@@ -138,6 +151,14 @@ impl Cluster {
         whole == keys.len()
     }
 
+    /// Whether every replica has applied as many records as the leader.
+    pub fn has_applied(&self, key: PartitionKey) -> bool {
+        let end = |node: &Node| Some(node.machine.partitions.get(key).ok()?.marks().log_end);
+        let goal = self.leader(key).and_then(end);
+        let has_reached = |id: &NodeId| end(&self.nodes[id.0 as usize]) == goal;
+        goal.is_some() && self.replicas(key).iter().all(has_reached)
+    }
+
     fn finish_move(&self, key: PartitionKey) -> bool {
         let Some(report) = self.leader(key).and_then(|leader| leader.leadership(key)) else {
             return false;
@@ -156,7 +177,7 @@ impl Cluster {
             placed.may_found.retain(|node| voters.contains(node));
             self.publish();
         }
-        report.in_sync.len() == REPLICAS
+        report.in_sync.len() == voters.len()
     }
 
     /// Does one thing to the cluster, as often as not to the leader of this partition.
@@ -165,18 +186,20 @@ impl Cluster {
         let anyone = self.rng.usize(..self.nodes.len());
         let n = leader.filter(|_| self.rng.bool()).unwrap_or(anyone);
         let (id, drive) = (self.nodes[n].id, self.nodes[n].machine.drive.clone());
-        match self.rng.u8(..24) {
+        match self.rng.u8(..28) {
             0..2 => self.crash(n),
             2..6 => {
                 let reach = pick(&mut self.rng, [2, 6, 30]);
                 self.doomed = Some((n, drive.calls() + self.rng.u64(1..=reach)));
             }
             6 => (0..self.nodes.len()).for_each(|n| self.stop(n, Crash::PowerCut)),
-            7..10 => self.break_links(|(from, to), _| from == id || to == id),
-            10 => self.break_links(|(from, _), _| from == id),
-            11 => self.break_links(|(_, to), _| to == id),
-            12 => self.break_links(|_, rng| rng.u8(..3) == 0),
-            13..16 => self.change_weather(),
+            7..10 => self
+                .network
+                .break_links(NODES, |(from, to)| from == id || to == id),
+            10 => self.network.break_links(NODES, |(from, _)| from == id),
+            11 => self.network.break_links(NODES, |(_, to)| to == id),
+            12 => self.network.break_links(NODES, |_| self.rng.u8(..3) == 0),
+            13..16 => self.network.change_weather(&mut self.rng),
             16 => drive.error_rate.set(pick(&mut self.rng, [0.02, 0.1, 0.5])),
             17 => (drive.capacity_bytes).set(drive.used_bytes() + self.rng.u64(..256 << 10)),
             18 => self.restart(n),
@@ -191,32 +214,19 @@ impl Cluster {
                 note(format!("moving {key:?} to {replicas:?}"));
                 self.change(key, |placed| placed.assignment.replicas = replicas);
             }
+            22 => {
+                let time = Duration::from_millis(self.rng.u64(..12_000));
+                drive.stall(Stall::random(&mut self.rng), time);
+            }
+            23..26 if self.has_wild_clocks => {
+                self.nodes[n].machine.process.jump_clock(&mut self.rng)
+            }
+            23..26 => {}
             _ if self.executor.now() >= self.disks_hold_until && self.is_whole() => {
                 self.lose_disk(n);
             }
             _ => {}
         }
-    }
-
-    fn break_links(&mut self, breaks: impl Fn((NodeId, NodeId), &mut Rng) -> bool) {
-        let links = (0..NODES).flat_map(|from| (0..NODES).map(move |to| (from, to)));
-        let links = links.map(|(from, to)| (NodeId(from), NodeId(to)));
-        let broken: BTreeSet<_> = links.filter(|&link| breaks(link, &mut self.rng)).collect();
-        let named: Vec<_> = broken.iter().map(|(from, to)| (from.0, to.0)).collect();
-        note(format!("{} links broken: {named:?}", self.now_ms()));
-        self.network.broken.replace(broken);
-    }
-
-    fn change_weather(&mut self) {
-        let mut chance = || pick(&mut self.rng, [0.0, 0.02, 0.1, 0.3]);
-        let weather = Weather {
-            loss: chance(),
-            repeat: chance(),
-            delay: chance(),
-            reorder: chance(),
-        };
-        note(format!("{} {weather:?}", self.now_ms()));
-        self.network.weather.set(weather);
     }
 
     pub fn is_crash_due(&self) -> bool {
@@ -255,7 +265,7 @@ impl Cluster {
     }
 
     /// As on SIGTERM.
-    fn restart(&mut self, n: usize) {
+    pub fn restart(&mut self, n: usize) {
         let node = &self.nodes[n];
         if let Some(host) = &node.host {
             note(format!("{} node {n} is restarting", self.now_ms()));
@@ -271,6 +281,7 @@ impl Cluster {
         note(format!("node {n} has lost its disk"));
         let node = &mut self.nodes[n];
         node.machine = Machine::new(&self.executor, Budgets::random(&mut self.rng));
+        node.machine.raise_format(self.format_level);
         if self.hazards.lapse != Some(Lapse::EmptyNodesVote) {
             let mut metadata = self.metadata.borrow_mut();
             let forget = |placed: &mut Placement| _ = placed.may_found.remove(&node.id);
@@ -281,7 +292,7 @@ impl Cluster {
         self.disks_hold_until = self.executor.now() + Duration::from_secs(9);
     }
 
-    /// Ends some of the faults, or all. A node that stays down misses sweeps.
+    /// Ends some of the faults, or all but wrong clocks. A node that stays down misses sweeps.
     pub fn heal(&mut self, wholly: bool) {
         let mut heals = || wholly || self.rng.u8(..3) > 0;
         let (links, weather, nodes) = (heals(), heals(), heals() && heals());
@@ -297,9 +308,7 @@ impl Cluster {
             self.network.weather.take();
         }
         for n in 0..self.nodes.len() {
-            let drive = &self.nodes[n].machine.drive;
-            drive.error_rate.set(0.0);
-            drive.capacity_bytes.set(1 << 40);
+            self.nodes[n].machine.drive.heal();
             if nodes {
                 self.revive(n);
             }

@@ -1,4 +1,4 @@
-//! A simulated disk: calls take time, finish in any order, fail, and are cut short by crashes.
+//! A simulated disk: calls take time, finish in any order, hang, fail, and are cut short by crashes.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -12,6 +12,7 @@ use bytes::Bytes;
 use futures_channel::oneshot;
 
 use super::Executor;
+use super::journal::note;
 use super::medium::{self, DirNode, Edit, FileNode, Node, SECTOR};
 use crate::storage::{Access, Aligned, BLOCK, Disk, File, Io};
 
@@ -24,6 +25,21 @@ pub enum Lie {
     FilesAreNotSynced,
     /// The rename that puts a checkpoint in place does nothing.
     CheckpointsAreSkipped,
+}
+
+/// Which calls hang.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stall {
+    /// All that change something, as on a frozen file system.
+    Writes,
+    Reads,
+    All,
+}
+
+impl Stall {
+    pub fn random(rng: &mut fastrand::Rng) -> Self {
+        [Self::Writes, Self::Reads, Self::All][rng.usize(..3)]
+    }
 }
 
 /// How a call ends.
@@ -51,6 +67,10 @@ pub struct Drive {
     /// The chance that a call fails with EIO or ENOSPC.
     pub error_rate: Cell<f64>,
     pub capacity_bytes: Cell<u64>,
+    /// It says that no more than this is free, whatever is written or removed.
+    pub free_limit_bytes: Cell<u64>,
+    /// With the time at which it ends.
+    stall: Cell<(Stall, Duration)>,
     /// Most calls take up to this long, and a few take twenty times that.
     pub latency: Cell<Duration>,
     pub lie: Cell<Option<Lie>>,
@@ -70,6 +90,8 @@ impl Drive {
             open_files: Cell::new(0),
             error_rate: Cell::new(0.0),
             capacity_bytes: Cell::new(1 << 40),
+            free_limit_bytes: Cell::new(u64::MAX),
+            stall: Cell::new((Stall::All, Duration::ZERO)),
             latency: Cell::new(Duration::from_millis(1)),
             lie: Cell::new(None),
         })
@@ -95,6 +117,20 @@ impl Drive {
     pub fn cut_power(&self) {
         self.abandon();
         self.root.borrow_mut().cut_power(&mut self.rng.borrow_mut());
+    }
+
+    /// It outlasts a crash.
+    pub fn stall(&self, stall: Stall, time: Duration) {
+        note(format!("a disk stalls for {time:?}: {stall:?}"));
+        self.stall.set((stall, self.executor.now() + time));
+    }
+
+    /// Ends its errors, its stall and its lack of room.
+    pub fn heal(&self) {
+        self.error_rate.set(0.0);
+        self.capacity_bytes.set(1 << 40);
+        self.free_limit_bytes.set(u64::MAX);
+        self.stall.set((Stall::All, Duration::ZERO));
     }
 
     /// How many calls have been made, so that a crash can be aimed at one.
@@ -199,19 +235,30 @@ impl Drive {
     }
 
     /// The call goes on even if nobody waits for it.
-    fn submit(self: &Rc<Self>, call: Call) {
+    fn submit(self: &Rc<Self>, kind: Stall, call: Call) {
         self.calls.update(|calls| calls + 1);
         let (id, drive, mut rng) = (self.calls(), self.clone(), self.rng.borrow_mut());
         let stall = if rng.u8(..32) == 0 { 20.0 } else { 1.0 };
         let latency = self.latency.get().mul_f64(rng.f64() * stall);
         let (luck, code) = (rng.f64(), [libc::EIO, libc::ENOSPC][rng.usize(..2)]);
         self.in_flight.borrow_mut().insert(id, call);
-        self.executor.after(latency, move || {
+        self.after_any_stall(kind, latency, move || {
             let call = drive.in_flight.borrow_mut().remove(&id);
             match call {
                 Some(call) if luck < drive.error_rate.get() => call(Fate::CutShort, Some(code)),
                 Some(call) => call(Fate::Completes, None),
                 None => {}
+            }
+        });
+    }
+
+    fn after_any_stall(self: &Rc<Self>, kind: Stall, wait: Duration, end: impl FnOnce() + 'static) {
+        let drive = self.clone();
+        self.executor.after(wait, move || {
+            let (stall, until) = drive.stall.get();
+            match [kind, Stall::All].contains(&stall) && drive.executor.now() < until {
+                true => drive.after_any_stall(kind, Duration::from_millis(100), end),
+                false => end(),
             }
         });
     }
@@ -231,6 +278,7 @@ impl Mount {
     /// As on the real disk, nothing is submitted before the first poll.
     fn call<T: 'static>(
         &self,
+        kind: Stall,
         effect: impl FnOnce(&Drive, Fate) -> io::Result<T> + 'static,
     ) -> Io<'_, T> {
         let dead = || io::Error::from_raw_os_error(libc::EBADF);
@@ -239,13 +287,21 @@ impl Mount {
                 return Err(dead());
             }
             let ((answer, answered), drive) = (oneshot::channel(), Rc::downgrade(&self.drive));
-            self.drive.submit(Box::new(move |fate, error| {
-                let result = drive.upgrade().map(|drive| effect(&drive, fate));
-                let error = error.map(|code| Err(io::Error::from_raw_os_error(code)));
-                answer.send(error.or(result)).ok();
-            }));
+            self.drive.submit(
+                kind,
+                Box::new(move |fate, error| {
+                    let result = drive.upgrade().map(|drive| effect(&drive, fate));
+                    let error = error.map(|code| Err(io::Error::from_raw_os_error(code)));
+                    answer.send(error.or(result)).ok();
+                }),
+            );
             answered.await.ok().flatten().ok_or_else(dead)?
         })
+    }
+
+    /// A call that changes nothing.
+    fn look<T: 'static>(&self, look: impl FnOnce(&Drive) -> io::Result<T> + 'static) -> Io<'_, T> {
+        self.call(Stall::Reads, |drive, _| look(drive))
     }
 
     /// A call that either has its whole effect or none, whatever it reports.
@@ -253,7 +309,7 @@ impl Mount {
         &self,
         effect: impl FnOnce(&Drive) -> io::Result<T> + 'static,
     ) -> Io<'_, T> {
-        self.call(|drive, fate| {
+        self.call(Stall::Writes, |drive, fate| {
             let happens = fate == Fate::Completes || drive.rng.borrow_mut().bool();
             match happens {
                 true => effect(drive),
@@ -266,10 +322,11 @@ impl Mount {
 impl Disk for Mount {
     fn open<'a>(&'a self, path: &'a Path, access: Access) -> Io<'a, Rc<dyn File>> {
         let path = path.to_owned();
-        let opened = self.atomic(move |drive| match access {
-            Access::Create => drive.create(&path),
-            Access::Read | Access::Write => drive.file(&path),
-        });
+        let opened = match access {
+            Access::Create => self.atomic(move |drive| drive.create(&path)),
+            Access::Write => self.atomic(move |drive| drive.file(&path)),
+            Access::Read => self.look(move |drive| drive.file(&path)),
+        };
         Box::pin(async move {
             let (mount, node) = (self.clone(), opened.await?);
             self.drive.open_files.update(|count| count + 1);
@@ -283,7 +340,7 @@ impl Disk for Mount {
 
     fn list<'a>(&'a self, dir: &'a Path) -> Io<'a, Vec<String>> {
         let dir = dir.to_owned();
-        self.atomic(move |drive| {
+        self.look(move |drive| {
             let dir = medium::directory(&drive.root, &dir, false)?;
             let mut names: Vec<_> = dir.borrow().current.keys().cloned().collect();
             drive.rng.borrow_mut().shuffle(&mut names);
@@ -323,7 +380,9 @@ impl Disk for Mount {
     }
 
     fn free_bytes(&self, path: &Path) -> io::Result<u64> {
-        medium::directory(&self.drive.root, path, false).map(|_| self.drive.free_bytes())
+        let drive = &self.drive;
+        medium::directory(&drive.root, path, false)?;
+        Ok(drive.free_bytes().min(drive.free_limit_bytes.get()))
     }
 }
 
@@ -350,13 +409,13 @@ impl File for Handle {
     fn size(&self) -> Io<'_, u64> {
         let node = self.node.clone();
         self.mount
-            .atomic(move |_| Ok(node.borrow().current.size as u64))
+            .look(move |_| Ok(node.borrow().current.size as u64))
     }
 
     fn read(&self, position: u64, length: usize) -> Io<'_, Bytes> {
         let node = self.node.clone();
         self.mount
-            .atomic(move |_| Ok(node.borrow().current.read(position as usize, length)))
+            .look(move |_| Ok(node.borrow().current.read(position as usize, length)))
     }
 
     fn write(&self, position: u64, buffer: Aligned) -> Io<'_, Bytes> {
@@ -382,7 +441,7 @@ impl File for Handle {
                     .write(&node, blocks.start, &bytes, fate)
                     .map(|()| bytes)
             };
-            self.mount.call(write).await
+            self.mount.call(Stall::Writes, write).await
         })
     }
 

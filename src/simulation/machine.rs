@@ -9,12 +9,13 @@ use futures_util::future::{LocalBoxFuture, join_all};
 use super::journal::note;
 use super::script::pick;
 use super::{Drive, Executor, Process};
-use crate::model::{ApiError, Offset};
+use crate::model::{ApiError, FormatLevel, Offset};
 use crate::partition::{self, Intake, Partition, PartitionSpec, Partitions, Resources};
 use crate::record::MAX_INFLATED_BYTES;
 use crate::runtime::Scheduler;
 
 pub const ROOT: &str = "/data/partitions";
+pub const RESERVE_BYTES: u64 = 128 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Budgets {
@@ -29,7 +30,7 @@ impl Budgets {
         let budgets = Self {
             cache_bytes: pick(rng, [0, 4 << 10, 64 << 10, 16 << 20]),
             key_bytes: pick(rng, [1 << 10, 4 << 10, 16 << 10, 1 << 20]),
-            min_free_bytes: 128 << 10,
+            min_free_bytes: RESERVE_BYTES,
         };
         note(format!("{budgets:?}"));
         budgets
@@ -48,6 +49,7 @@ pub struct Machine {
     pub partitions: Rc<Partitions>,
     executor: Rc<Executor>,
     budgets: Budgets,
+    format_level: FormatLevel,
 }
 
 impl Machine {
@@ -82,6 +84,7 @@ impl Machine {
             partitions,
             executor: executor.clone(),
             budgets,
+            format_level: FormatLevel::FIRST,
         }
     }
 
@@ -92,7 +95,34 @@ impl Machine {
             Crash::PowerCut => self.drive.cut_power(),
         }
         self.process.kill();
-        *self = Self::boot(&self.executor.clone(), self.drive.clone(), self.budgets);
+        let mut next = Self::boot(&self.executor.clone(), self.drive.clone(), self.budgets);
+        next.raise_format(self.format_level);
+        let (old, new) = (&self.process, &next.process);
+        new.skew_ms.set(old.skew_ms.get());
+        new.has_skewed_uptime.set(old.has_skewed_uptime.get());
+        *self = next;
+    }
+
+    /// For its later processes too.
+    pub fn raise_format(&mut self, level: FormatLevel) {
+        self.format_level = level;
+        self.partitions.raise_format_level(level);
+    }
+
+    /// Damages what is in use of some file that is wanted. Gives its path, if there is one.
+    pub fn flip_bit(
+        &self,
+        rng: &mut fastrand::Rng,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Option<String> {
+        let mut files = self.drive.files();
+        files.retain(|(path, content)| !content.is_empty() && is_wanted(&path.to_string_lossy()));
+        let (path, content) = rng.choice(&files)?;
+        let used = content.iter().rposition(|&byte| byte != 0)?;
+        let position = rng.usize(..=used);
+        note(format!("flipping a bit of {path:?} at {position}"));
+        self.drive.flip_bit(path, position);
+        Some(path.to_string_lossy().into_owned())
     }
 
     /// What a broker does when it starts.
@@ -105,8 +135,13 @@ impl Machine {
         }
     }
 
+    /// In true time, whatever its clock shows.
     pub fn now_ms(&self) -> i64 {
-        self.process.now_ms()
+        self.process.true_ms()
+    }
+
+    pub fn clock_spread_ms(&self) -> i64 {
+        self.executor.clock_spread_ms()
     }
 
     /// Sequences the batch at once. Gives its first offset.
@@ -122,7 +157,7 @@ impl Machine {
             config: &spec.config,
             internal: false,
             may_delete: true,
-            now_ms: self.now_ms(),
+            now_ms: self.process.now_ms(),
             max_inflated_bytes: MAX_INFLATED_BYTES,
         };
         let produced = partition::prepare(batch, &intake).map(|batch| partition.produce(batch));

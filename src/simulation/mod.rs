@@ -4,6 +4,8 @@
 //! its seed. `docs/durability.md` says how to run it.
 
 mod allowance;
+mod brokers;
+mod cleaner_tests;
 mod cluster;
 mod drive;
 mod journal;
@@ -23,6 +25,6 @@ mod wire;
 mod workload;
 mod world;
 
-pub use drive::{Drive, Lie};
+pub use drive::{Drive, Lie, Stall};
 pub use process::Process;
 pub use world::{Executor, World};

@@ -98,6 +98,14 @@ impl Stored {
     }
 }
 
+/// Of the rule, or of the format level. It takes effect before the record at its offset.
+#[derive(Clone, Copy, Debug)]
+struct Change {
+    offset: usize,
+    rule: Option<Rule>,
+    raises_format: bool,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Model {
     pub records: Vec<Stored>,
@@ -108,11 +116,15 @@ pub struct Model {
     /// Markers and rules have had their say below this.
     pub settled: usize,
     pub rule: Option<Rule>,
-    /// Each takes effect before the record at its offset.
-    changes: VecDeque<(usize, Option<Rule>)>,
+    /// Whether what ends a key's earlier records ends its aborted ones too, as from format level 2.
+    pub ends_aborted: bool,
+    changes: VecDeque<Change>,
     /// When `first` is given up, the high watermark may pass the duplicates below this.
     pub first_ended_at: usize,
+    /// In true time.
     pub now_ms: i64,
+    /// How far ahead the clock of the leader is.
+    pub skew_ms: i64,
 }
 
 impl Model {
@@ -138,7 +150,7 @@ impl Model {
             }
         }
         let control = Sent {
-            timestamp: self.now_ms,
+            timestamp: self.now_ms + self.skew_ms,
             ..Sent::default()
         };
         self.push(Rc::new(control), Standing::Control(commit), Some(producer));
@@ -146,10 +158,26 @@ impl Model {
     }
 
     pub fn change_rule(&mut self, rule: Option<Rule>) {
-        if rule != self.changes.back().map_or(self.rule, |change| change.1) {
-            self.changes.push_back((self.records.len(), rule));
-            self.settle();
+        if rule != self.latest_rule() {
+            self.change(rule, false);
         }
+    }
+
+    pub fn raise_format(&mut self) {
+        self.change(self.latest_rule(), true);
+    }
+
+    fn latest_rule(&self) -> Option<Rule> {
+        self.changes.back().map_or(self.rule, |change| change.rule)
+    }
+
+    fn change(&mut self, rule: Option<Rule>, raises_format: bool) {
+        self.changes.push_back(Change {
+            offset: self.records.len(),
+            rule,
+            raises_format,
+        });
+        self.settle();
     }
 
     pub fn is_changing_rule(&self) -> bool {
@@ -193,8 +221,11 @@ impl Model {
 
     fn settle(&mut self) {
         loop {
-            while let Some((_, rule)) = self.changes.front().filter(|c| c.0 == self.settled) {
-                self.adopt_rule(*rule);
+            while let Some(change) = self.changes.front().filter(|c| c.offset == self.settled) {
+                match change.raises_format {
+                    true => self.adopt_format(),
+                    false => self.adopt_rule(change.rule),
+                }
                 self.changes.pop_front();
             }
             let next = self.records.get(self.settled);
@@ -207,7 +238,7 @@ impl Model {
             self.records[self.settled].settled_ms = Some(self.now_ms);
             self.settled += 1;
         }
-        if !has_first(self.rule) && !self.changes.iter().any(|change| has_first(change.1)) {
+        if !has_first(self.rule) && !self.changes.iter().any(|change| has_first(change.rule)) {
             let mut waiting = self.settled..self.records.len();
             let last = waiting.rfind(|&offset| !self.records[offset].is_command(offset));
             self.high_watermark = self.high_watermark.max(last.map_or(0, |last| last + 1));
@@ -225,6 +256,14 @@ impl Model {
                 Standing::Aborted if has_first(rule) => self.end(offset),
                 _ => {}
             }
+        }
+    }
+
+    /// Live tombstones and counts act on the aborted records that are there already.
+    fn adopt_format(&mut self) {
+        self.ends_aborted = true;
+        for offset in self.live_below(self.settled, |_| true) {
+            self.apply_rule(offset);
         }
     }
 
@@ -271,8 +310,7 @@ impl Model {
             self.records[own].may_age_out = true;
         }
         if let group @ Some((_, Keeps::Newest(count))) = rule.group(&sent) {
-            let members = self.live_below(own + 1, |other| rule.group(other) == group);
-            for &offset in members.iter().rev().skip(count) {
+            for offset in self.pushed_out(own, count, |other| rule.group(other) == group) {
                 let record = &mut self.records[offset];
                 match rule.is_lagged {
                     true => (record.is_pushed_out, record.may_age_out) = (true, true),
@@ -286,17 +324,31 @@ impl Model {
         let key = self.records[own].sent.key;
         let ended: Vec<_> = match mark {
             Mark::PurgeBefore(before) => return self.purge(before),
-            Mark::PurgeKeyBefore(before) => self.live_below(before, |other| other.key == key),
-            Mark::KeepOfKey(count) => {
-                let all = self.live_below(own + 1, |other| other.key == key);
-                all.into_iter().rev().skip(count).collect()
-            }
+            Mark::PurgeKeyBefore(before) => self.endable_below(before, |other| other.key == key),
+            Mark::KeepOfKey(count) => self.pushed_out(own, count, |other| other.key == key),
             Mark::Delete(first, last) => {
                 let is_data = |&offset: &usize| !self.records[offset].is_control();
                 (first..=last).filter(is_data).collect()
             }
         };
         ended.into_iter().for_each(|offset| self.end(offset));
+    }
+
+    /// What comes before the newest `count` committed records that match, if there are so many.
+    fn pushed_out(&self, own: usize, count: usize, matches: impl Fn(&Sent) -> bool) -> Vec<usize> {
+        let members = self.live_below(own + 1, &matches);
+        let oldest_kept = members.iter().rev().nth(count - 1);
+        self.endable_below(oldest_kept.copied().unwrap_or(0), matches)
+    }
+
+    fn endable_below(&self, limit: usize, matches: impl Fn(&Sent) -> bool) -> Vec<usize> {
+        let is_endable = |&offset: &usize| {
+            let record = &self.records[offset];
+            let counts = record.standing == Standing::Committed
+                || record.standing == Standing::Aborted && self.ends_aborted;
+            record.is_live() && counts && matches(&record.sent)
+        };
+        (self.log_start..limit).filter(is_endable).collect()
     }
 
     /// The live, committed records that match, oldest first.

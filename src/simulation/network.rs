@@ -9,6 +9,8 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use super::Executor;
+use super::journal::note;
+use super::script::pick;
 use crate::model::NodeId;
 use crate::partition::Partitions;
 use crate::replication::{Envelope, Outbox, Transport};
@@ -60,6 +62,35 @@ impl Network {
 
     pub fn leave(&self, node: NodeId) {
         self.listeners.borrow_mut().remove(&node);
+    }
+
+    /// Of those between the first `nodes`. All others are mended.
+    pub fn break_links(&self, nodes: i32, mut breaks: impl FnMut((NodeId, NodeId)) -> bool) {
+        let links = (0..nodes).flat_map(|from| (0..nodes).map(move |to| (from, to)));
+        let links = links.map(|(from, to)| (NodeId(from), NodeId(to)));
+        let broken: BTreeSet<_> = links.filter(|&link| breaks(link)).collect();
+        let named: Vec<_> = broken.iter().map(|(from, to)| (from.0, to.0)).collect();
+        note(format!("{:?} links broken: {named:?}", self.executor.now()));
+        self.broken.replace(broken);
+    }
+
+    pub fn change_weather(&self, rng: &mut Rng) {
+        let mut chance = || pick(rng, [0.0, 0.02, 0.1, 0.3]);
+        let weather = Weather {
+            loss: chance(),
+            repeat: chance(),
+            delay: chance(),
+            reorder: chance(),
+        };
+        note(format!("{:?} {weather:?}", self.executor.now()));
+        self.weather.set(weather);
+    }
+
+    /// Whether one message gets through on a connection, which needs both directions.
+    pub fn connects(&self, a: NodeId, b: NodeId) -> bool {
+        let broken = self.broken.borrow();
+        let is_lost = self.rng.borrow_mut().f64() < self.weather.get().loss / 4.0;
+        !(is_lost || broken.contains(&(a, b)) || broken.contains(&(b, a)))
     }
 
     fn carry(self: &Rc<Self>, link: (NodeId, NodeId), bytes: Bytes) {

@@ -44,6 +44,8 @@ impl Settings {
             min_cleanable_dirty_ratio: self.dirty_ratio,
             min_compaction_lag_ms: self.lag_ms,
             max_compaction_lag_ms: self.max_lag_ms.unwrap_or(i64::MAX),
+            // Producers know the true time.
+            timestamp_after_max_ms: i64::MAX,
             keep: self.rule.and_then(keep_rules),
             ..LogConfig::default()
         }
@@ -76,6 +78,7 @@ pub enum Op {
     End(Producer, bool),
     DeleteRecords(usize),
     ChangeRule(Option<Rule>),
+    RaiseFormat,
 }
 
 pub struct Payload {
@@ -133,6 +136,7 @@ impl Ledger {
             }
             Op::DeleteRecords(before) => self.model.delete_records(*before),
             Op::ChangeRule(rule) => self.model.change_rule(*rule),
+            Op::RaiseFormat => self.model.raise_format(),
         }
     }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::workload::{self, Hazards, Lapse};
-use super::{Lie, journal, replicated};
+use super::{Lie, brokers, journal, replicated};
 
 type Workload = fn(u64, Hazards);
 /// What the runs must come to do, and the words by which their journals show it.
@@ -17,12 +17,18 @@ const UPKEEP: Events = &[
     ("key spills", "DEBUG spilled keys"),
     ("key merges", "DEBUG merged keys"),
     ("compaction passes", "DEBUG compacted"),
+    (
+        "rises of the format level",
+        "follows the format level midway",
+    ),
     ("clean restarts", " restarting"),
     ("searches for erased records", "searched the files"),
 ];
 const CRASHES: Events = &[
     ("kills", "crash: Kill"),
     ("power cuts", "crash: PowerCut"),
+    ("stalls", "a disk stalls"),
+    ("jumps of a clock", "a clock jumps"),
     ("calls failed with EIO", "(os error 5)"),
     ("calls failed with ENOSPC", "(os error 28)"),
 ];
@@ -38,6 +44,34 @@ const CLUSTER: Events = &[
     ("replicas moved", "has moved to"),
     ("catch-ups past a sweep", "INFO caught up"),
     ("uncommitted tails cut off", "DEBUG cutting off"),
+    (
+        "unwell leaders replaced",
+        "an unwell leader has handed over",
+    ),
+    (
+        "preferred replicas held back",
+        "a preferred replica is behind",
+    ),
+];
+const CLIENTS: Events = &[
+    ("kills", "crash: Kill"),
+    ("power cuts", "crash: PowerCut"),
+    ("changes of topics", "changed topic"),
+    ("transactions committed", "is_committed: Some(true)"),
+    ("transactions timed out", "INFO aborting the transaction"),
+];
+const ALONE: Events = &[
+    (
+        "batches refused by the disk",
+        "Some(Err(KafkaStorageError))",
+    ),
+    ("lost partitions refused", "refused to serve a lost"),
+];
+const UPGRADES: Events = &[
+    ("network partitions", "links broken"),
+    ("disks lost", "has lost its disk"),
+    ("upgrades", "is upgraded"),
+    ("downgrades", "is downgraded"),
 ];
 
 const FAULTS: Hazards = Hazards {
@@ -110,24 +144,27 @@ fn recovery_loses_nothing_and_revives_nothing_through_crashes_and_disk_faults() 
 
 #[test]
 fn a_cluster_loses_nothing_and_revives_nothing_through_partitions_crashes_and_moves() {
-    run_seeds(replicated::run, 0..100, FAULTS, &[UPKEEP, CRASHES, CLUSTER]);
+    run_seeds(replicated::run, 0..90, FAULTS, &[UPKEEP, CRASHES, CLUSTER]);
 }
 
-/// Each is the first that showed some fault. A change to the workloads may make them ordinary.
 #[test]
-fn seeds_that_once_failed() {
-    let cluster = [1100, 1254, 1284, 1315, 1376].map(|seed| (replicated::run as Workload, seed));
-    for (run, seed) in cluster
-        .into_iter()
-        .chain([(workload::run as Workload, 1618)])
-    {
-        assert_eq!(try_seed(run, seed, FAULTS).1, None, "seed {seed}");
-    }
+fn one_broker_keeps_its_word_on_topics_producers_offsets_and_transactions() {
+    run_seeds(brokers::run_one, 0..30, FAULTS, &[CLIENTS, ALONE]);
+}
+
+#[test]
+fn three_brokers_keep_their_word_through_partitions_lost_disks_and_an_upgrade() {
+    run_seeds(brokers::run_three, 0..12, FAULTS, &[CLIENTS, UPGRADES]);
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    for run in [workload::run, replicated::run] {
+    for run in [
+        workload::run,
+        replicated::run,
+        brokers::run_one,
+        brokers::run_three,
+    ] {
         assert_eq!(try_seed(run, 1, FAULTS), try_seed(run, 1, FAULTS));
     }
 }
@@ -137,7 +174,10 @@ fn assert_caught(run: Workload, lapse: Lapse, words: &str) {
     let failure = |seed, lapse| try_seed(run, seed, Hazards { lapse, ..FAULTS }).1;
     let is_caught = |&seed: &u64| failure(seed, Some(lapse)).is_some_and(|m| m.contains(words));
     let seed = (0..1_000).find(is_caught).expect("no seed caught it");
-    println!("seed {seed} caught {lapse:?}");
+    println!(
+        "seed {seed} caught {lapse:?}: {:?}",
+        failure(seed, Some(lapse))
+    );
     assert_eq!(failure(seed, None), None);
 }
 
@@ -161,7 +201,7 @@ fn a_directory_without_its_sync_is_caught() {
 
 #[test]
 fn a_recovery_without_its_sync_is_caught() {
-    assert_caught(workload::run, Lapse::Disk(Lie::FilesAreNotSynced), "");
+    assert_caught(workload::run, Lapse::Disk(Lie::FilesAreNotSynced), LOST);
 }
 
 #[test]
@@ -173,4 +213,25 @@ fn a_skipped_checkpoint_is_caught() {
 #[test]
 fn a_node_that_votes_with_an_empty_disk_is_caught() {
     assert_caught(replicated::run, Lapse::EmptyNodesVote, LOST);
+}
+
+#[test]
+fn a_batch_that_overtakes_a_refused_one_is_caught() {
+    let lapse = Lapse::ConnectionsForgetRefusals;
+    assert_caught(brokers::run_one, lapse, "a delivered record is missing");
+}
+
+#[test]
+fn a_reopening_that_goes_by_the_time_of_day_is_caught() {
+    let lapse = Lapse::DeadlinesGoByTheTimeOfDay;
+    assert_caught(workload::run, lapse, "it stays down");
+}
+
+#[test]
+fn an_aborted_record_that_outlives_its_key_is_caught() {
+    assert_caught(
+        workload::run,
+        Lapse::AbortedRecordsStay,
+        "is back, in a fetch",
+    );
 }

@@ -12,11 +12,11 @@ use futures_util::{FutureExt, TryFutureExt};
 use super::allowance::{self, Allowance, SLACK_MS};
 use super::journal::note;
 use super::machine::{self, Machine};
-use super::model::Model;
+use super::model::{Mark, Model, Sent};
 use super::observe::{self, Sample, View};
 use super::script::{Ledger, Op, Script, Settings};
 use super::wire;
-use crate::model::{ApiError, ErrorCode, Offset};
+use crate::model::{ApiError, Codec, ErrorCode, Offset};
 use crate::partition::{Partition, PartitionSpec};
 use crate::runtime::Scheduler;
 
@@ -26,6 +26,7 @@ type Answer = Result<(), ApiError>;
 struct Write {
     op: Op,
     sent_ms: i64,
+    skew_ms: i64,
     /// The end of the log once it is stored.
     log_end: usize,
     answer: Rc<RefCell<Option<Answer>>>,
@@ -79,18 +80,47 @@ impl Topic {
 
     /// The cluster's metadata holds new settings from now on, whatever becomes of the process.
     pub fn reconfigure(&mut self, now_ms: i64) {
+        let settings = self.script.settings();
+        self.adopt(settings, now_ms);
+    }
+
+    /// As [`Self::reconfigure`], with a new rule, for which every replica must read its log.
+    pub fn change_rule(&mut self, now_ms: i64) {
+        let mut settings = self.settings;
+        while settings.rule.is_none() || settings.rule == self.settings.rule {
+            settings = self.script.settings();
+        }
+        self.adopt(settings, now_ms);
+    }
+
+    fn adopt(&mut self, settings: Settings, now_ms: i64) {
         self.old_settings.push((self.settings, None));
-        self.settings = self.script.settings();
+        self.settings = settings;
         note(format!("{} has {:?}", self.spec.name, self.settings));
         self.spec.config = self.settings.config().into();
         self.configured_ms = now_ms;
         self.plan(Op::ChangeRule(self.settings.rule), now_ms);
     }
 
+    /// Every machine is at the latest format level from now on. No write may be in flight.
+    pub fn raise_format(&mut self, now_ms: i64) {
+        if self.model().records.is_empty() {
+            self.checked.model.ends_aborted = true;
+            self.planned.model.ends_aborted = true;
+        } else {
+            note(format!(
+                "{} follows the format level midway",
+                self.spec.name
+            ));
+            self.plan(Op::RaiseFormat, now_ms);
+        }
+    }
+
     /// Sends one more write, without waiting for its answer.
     pub fn write(&mut self, machine: &Machine, partition: &Rc<Partition>, may_fail: bool) {
         let now_ms = machine.now_ms();
         self.planned.model.now_ms = now_ms;
+        self.planned.model.skew_ms = machine.process.skew_ms.get();
         let applied = self.model().records.len();
         let op = self.script.op(&self.planned, &self.settings, applied);
         note(format!("{now_ms} {} {op:?}", self.spec.name));
@@ -177,6 +207,7 @@ impl Topic {
         self.writes.push(Write {
             op,
             sent_ms,
+            skew_ms: self.planned.model.skew_ms,
             log_end: self.planned.model.records.len(),
             answer: answer.clone(),
         });
@@ -203,6 +234,17 @@ impl Topic {
             }
             // The config carries it. This only makes sure that the partition takes writes.
             Op::ChangeRule(_) => Box::pin(partition.append(&[], None).map_ok(drop)),
+            // A log follows the level at its next key marker, also at one that it refuses.
+            Op::RaiseFormat => {
+                let record = Sent {
+                    key: Some(0),
+                    marks: vec![Mark::PurgeKeyBefore(1 << 40)],
+                    ..Sent::default()
+                };
+                let batch = wire::encode(&[record.into()], 0, Codec::None, None);
+                drop(machine.produce(partition, &self.spec, batch));
+                Box::pin(partition.append(&[], None).map_ok(drop))
+            }
         }
     }
 
@@ -227,6 +269,7 @@ impl Topic {
         let allowance = Allowance {
             settings: &settings.chain([self.settings]).collect::<Vec<_>>(),
             last_look_ms,
+            latest_ms: now_ms + machine.clock_spread_ms(),
             now_ms,
         };
         let name = &self.spec.name;
@@ -289,6 +332,7 @@ impl Topic {
             let mut ledger = self.checked.clone();
             for (place, write) in self.writes.iter().enumerate() {
                 meanwhile(place, &mut ledger.model);
+                ledger.model.skew_ms = write.skew_ms;
                 ledger.apply(&write.op, write.sent_ms);
             }
             let model = &mut ledger.model;

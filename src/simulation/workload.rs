@@ -8,14 +8,14 @@ use super::journal::note;
 use super::machine::{Budgets, Crash, Machine};
 use super::script::pick;
 use super::topic::{Topic, is_storage_fault};
-use super::{Lie, World};
-use crate::model::{ApiError, ErrorCode};
+use super::{Lie, Stall, World};
+use crate::model::{ApiError, ErrorCode, FormatLevel};
 
 const ROUNDS: usize = 30;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Hazards {
-    /// Crashes, failing calls, a full disk and flipped bits.
+    /// Crashes, failing and hanging calls, a full disk, flipped bits and wrong clocks.
     pub faults: bool,
     pub lapse: Option<Lapse>,
 }
@@ -26,13 +26,21 @@ pub enum Lapse {
     Disk(Lie),
     /// A node that has lost its disk takes part as if it were new.
     EmptyNodesVote,
+    /// The uptime jumps with the clock.
+    DeadlinesGoByTheTimeOfDay,
+    /// Each batch comes as if on a connection of its own.
+    ConnectionsForgetRefusals,
+    /// The partitions are not told that the format level has risen.
+    AbortedRecordsStay,
 }
 
 impl Hazards {
-    pub fn lie(self) -> Option<Lie> {
-        match self.lapse? {
-            Lapse::Disk(lie) => Some(lie),
-            Lapse::EmptyNodesVote => None,
+    /// Gives a machine the lapse, if that is one of its own.
+    pub fn afflict(self, machine: &Machine) {
+        match self.lapse {
+            Some(Lapse::Disk(lie)) => machine.drive.lie.set(Some(lie)),
+            Some(Lapse::DeadlinesGoByTheTimeOfDay) => machine.process.has_skewed_uptime.set(true),
+            _ => {}
         }
     }
 }
@@ -43,6 +51,8 @@ pub struct Workload {
     topics_made: u64,
     rng: Rng,
     hazards: Hazards,
+    has_wild_clocks: bool,
+    is_format_raised: bool,
     /// The call of the disk at which this round's crash comes.
     crash_at: Option<u64>,
     /// When the last fault or restart was over.
@@ -58,11 +68,13 @@ pub fn run(seed: u64, hazards: Hazards) {
     let machine = Machine::new(&world, Budgets::random(&mut rng));
     let latency = Duration::from_micros(pick(&mut rng, [200, 1_000, 4_000]));
     machine.drive.latency.set(latency);
-    machine.drive.lie.set(hazards.lie());
+    hazards.afflict(&machine);
     let mut workload = Workload {
         machine,
         topics: Vec::new(),
         topics_made: 0,
+        is_format_raised: false,
+        has_wild_clocks: hazards.faults && rng.u8(..3) == 0,
         rng,
         hazards,
         crash_at: None,
@@ -74,14 +86,36 @@ pub fn run(seed: u64, hazards: Hazards) {
         workload.topics.push(topic);
     }
     workload.open();
-    (0..ROUNDS).for_each(|_| workload.round());
+    let rise = round_of_rise(&mut workload.rng, ROUNDS);
+    for round in 0..ROUNDS {
+        if round == rise {
+            workload.raise_format();
+        }
+        workload.round();
+    }
     if hazards.faults {
         workload.damage();
     }
     workload.close();
 }
 
+/// Before which round the format level rises: in half of the seeds the first, and in a few none.
+pub fn round_of_rise(rng: &mut Rng, rounds: usize) -> usize {
+    let later = rng.usize(..rounds * 5 / 4);
+    pick(rng, [0, later])
+}
+
 impl Workload {
+    fn raise_format(&mut self) {
+        self.is_format_raised = true;
+        if self.hazards.lapse != Some(Lapse::AbortedRecordsStay) {
+            self.machine.raise_format(FormatLevel::LATEST);
+        }
+        let now_ms = self.machine.now_ms();
+        (self.topics.iter_mut()).for_each(|topic| topic.raise_format(now_ms));
+        self.check();
+    }
+
     fn round(&mut self) {
         let roll = self.rng.u8(..100);
         let is_hindered = self.hazards.faults && self.arrange_faults();
@@ -98,8 +132,7 @@ impl Workload {
         while self.crash_at.is_some() {
             self.crash();
         }
-        self.machine.drive.error_rate.set(0.0);
-        self.machine.drive.capacity_bytes.set(1 << 40);
+        self.machine.drive.heal();
         self.check();
         if is_hindered {
             // The cleaner takes this long to try again.
@@ -118,11 +151,17 @@ impl Workload {
             0..3 => drive.error_rate.set(pick(&mut self.rng, [0.02, 0.1, 0.5])),
             3 => (drive.capacity_bytes).set(drive.used_bytes() + self.rng.u64(..256 << 10)),
             4 => _ = self.flip_bit(&["idx", "keys"]),
+            5 => drive.stall(
+                Stall::random(&mut self.rng),
+                Duration::from_millis(self.rng.u64(..6_000)),
+            ),
+            // That is no hindrance: every deadline holds in true time.
+            6..10 if self.has_wild_clocks => self.machine.process.jump_clock(&mut self.rng),
             _ => {}
         }
         self.aim_crash(2);
         note(format!("faults {roll}, a crash at {:?}", self.crash_at));
-        roll < 5 || self.crash_at.is_some()
+        roll < 6 || self.crash_at.is_some()
     }
 
     fn aim_crash(&mut self, odds: u8) {
@@ -204,7 +243,11 @@ impl Workload {
 
     fn new_topic(&mut self) -> Topic {
         self.topics_made += 1;
-        Topic::new(self.topics_made, self.rng.fork(), self.machine.now_ms())
+        let mut topic = Topic::new(self.topics_made, self.rng.fork(), self.machine.now_ms());
+        if self.is_format_raised {
+            topic.raise_format(self.machine.now_ms());
+        }
+        topic
     }
 
     fn recreate_topic(&mut self) {
@@ -261,15 +304,8 @@ impl Workload {
 
     /// Gives the path of the file, if there is one of these kinds.
     fn flip_bit(&mut self, kinds: &[&str]) -> Option<String> {
-        let mut files = self.machine.drive.files();
         let is_of_kind = |path: &str| kinds.iter().any(|kind| path.ends_with(kind));
-        files.retain(|(path, content)| !content.is_empty() && is_of_kind(&path.to_string_lossy()));
-        let (path, content) = self.rng.choice(&files)?;
-        let used = content.iter().rposition(|&byte| byte != 0)?;
-        let position = self.rng.usize(..=used);
-        note(format!("flipping a bit of {path:?} at {position}"));
-        self.machine.drive.flip_bit(path, position);
-        Some(path.to_string_lossy().into_owned())
+        self.machine.flip_bit(&mut self.rng, is_of_kind)
     }
 
     /// After damage to a segment or a checkpoint, its partition may refuse, but never misleads.

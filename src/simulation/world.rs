@@ -25,6 +25,7 @@ impl World {
         Self(Rc::new(Executor {
             rng: RefCell::new(fastrand::Rng::with_seed(seed)),
             now: Cell::default(),
+            skews_ms: Cell::default(),
             last_id: Cell::default(),
             tasks: RefCell::default(),
             ready: RefCell::default(),
@@ -57,6 +58,8 @@ pub type Timer = (Duration, u64);
 pub struct Executor {
     rng: RefCell<fastrand::Rng>,
     now: Cell<Duration>,
+    /// The least and the most by which any machine's clock has been ahead.
+    skews_ms: Cell<(i64, i64)>,
     last_id: Cell<u64>,
     tasks: RefCell<BTreeMap<u64, Task>>,
     ready: RefCell<VecDeque<u64>>,
@@ -95,6 +98,16 @@ impl Executor {
     /// Since the world began.
     pub fn now(&self) -> Duration {
         self.now.get()
+    }
+
+    /// How much longer than it was some span of time may have seemed to the machines.
+    pub fn clock_spread_ms(&self) -> i64 {
+        let (least, most) = self.skews_ms.get();
+        most - least
+    }
+
+    pub(super) fn note_skew(&self, skew_ms: i64) {
+        (self.skews_ms).update(|(least, most)| (least.min(skew_ms), most.max(skew_ms)));
     }
 
     /// Moves the clock on without running anything, as computing or a suspended machine does.

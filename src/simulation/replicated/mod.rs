@@ -3,6 +3,8 @@
 //! After each round the leader is held against the model. At the end every replica leads in turn,
 //! so each is held against it too.
 
+mod ailments;
+
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -12,8 +14,8 @@ use super::cluster::Cluster;
 use super::journal::note;
 use super::script::pick;
 use super::topic::{Topic, is_storage_fault};
-use super::workload::Hazards;
-use crate::model::NodeId;
+use super::workload::{Hazards, round_of_rise};
+use crate::model::{FormatLevel, NodeId};
 
 const ROUNDS: usize = 25;
 /// How often the leaders are looked at.
@@ -40,11 +42,25 @@ pub fn run(seed: u64, hazards: Hazards) {
         rng: world.fork_rng(),
         world,
     };
+    run.cluster.has_wild_clocks = run.rng.u8(..3) == 0;
+    run.cluster.replica_count = pick(&mut run.rng, [3, 3, 3, 3, 2]);
     for _ in 0..pick(&mut run.rng, [1, 1, 2]) {
         run.create_topic();
     }
     run.check_all();
-    (0..ROUNDS).for_each(|_| run.round());
+    let rise = round_of_rise(&mut run.rng, ROUNDS);
+    for round in 0..ROUNDS {
+        if round == rise {
+            run.raise_format();
+        }
+        run.round();
+    }
+    match run.rng.u8(..5) {
+        0 if run.cluster.replica_count == 3 => run.sicken_leader(0),
+        1 if run.cluster.replica_count == 3 => run.damage_leader(0),
+        2 => run.hold_back_preferred(0),
+        _ => {}
+    }
     run.check_every_replica();
 }
 
@@ -84,9 +100,19 @@ impl Replicated {
         self.cluster.is_whole();
     }
 
+    fn raise_format(&mut self) {
+        self.cluster.raise_format();
+        let now_ms = self.cluster.now_ms();
+        (self.topics.iter_mut()).for_each(|topic| topic.raise_format(now_ms));
+        self.check_all();
+    }
+
     fn create_topic(&mut self) {
         self.topics_made += 1;
-        let topic = Topic::new(self.topics_made, self.rng.fork(), self.cluster.now_ms());
+        let mut topic = Topic::new(self.topics_made, self.rng.fork(), self.cluster.now_ms());
+        if self.cluster.format_level > FormatLevel::FIRST {
+            topic.raise_format(self.cluster.now_ms());
+        }
         self.cluster.configure(&topic.spec);
         self.topics.push(topic);
     }
@@ -179,10 +205,19 @@ impl Replicated {
         Err(cause)
     }
 
-    fn check_every_replica(&mut self) {
+    fn await_whole(&mut self) {
         self.cluster.heal(true);
-        let is_whole = self.run_until(RECOVERY, |run| run.cluster.is_whole());
+        let is_whole = |Self {
+                            cluster, topics, ..
+                        }: &Self| {
+            cluster.is_whole() && topics.iter().all(|it| cluster.has_applied(it.spec.key))
+        };
+        let is_whole = self.run_until(RECOVERY, is_whole);
         assert!(is_whole, "a replica never catches up");
+    }
+
+    fn check_every_replica(&mut self) {
+        self.await_whole();
         let calm_since_ms = self.cluster.now_ms() + 2_500;
         self.run_until(Duration::from_secs(16), |_| false);
         self.check_all();
