@@ -21,7 +21,7 @@ const HUNG_TICKS: u32 = 8;
 pub const CONVALESCENCE: Duration = Duration::from_secs(5);
 /// A disk to which the shard has written nothing for this many ticks is probed.
 const IDLE_TICKS: u32 = 2;
-/// All shards overwrite its one block.
+/// It lies beside the partitions' folder, and all shards overwrite its one block.
 const PROBE_FILE: &str = "probe";
 
 /// One shard's. Only a node of a cluster looks at it.
@@ -93,9 +93,8 @@ impl DiskWatch {
         self.probe_ticks.set(Some(0));
         let (watch, probed) = (self.clone(), store.clone());
         store.scheduler.spawn(Box::pin(async move {
-            let outcome = probe(&probed, &probed.root.join(PROBE_FILE)).await;
-            // The directory is made by the first write.
-            let failure = outcome.err().filter(|error| !error.is_not_found());
+            let outcome = probe(&probed, &probed.root.with_file_name(PROBE_FILE)).await;
+            let failure = outcome.err();
             if !watch.has_probe_failed.replace(failure.is_some())
                 && let Some(error) = failure
             {

@@ -34,13 +34,21 @@ fn a_follower_acknowledges_an_entry_that_differs_from_a_cut_one_only_in_its_term
 #[test]
 fn a_follower_that_has_the_last_swept_entry_learns_that_it_is_committed() {
     let mut stage = Stage::with(3, &[("max.compaction.lag.ms", "5000")]);
-    stage.write(&["swept"]);
-    stage.delete_all(0);
+    stage.write(&["swept", "kept", "also kept"]);
+    stage.reassign(&[1, 0, 2]);
+    stage.settle();
+    assert!(stage.elect(0));
+    stage.within(secs(1), "it leads", |stage| stage.leader() == Some(0));
+    stage.wait(secs(1));
+    // So little ends that only the deadline brings a sweep.
+    let deleted = stage.replica(0, 0).unwrap().delete_records(Some(Offset(1)));
+    stage.world.block_on(deleted).unwrap();
     stage.wait(secs(1));
     // Node 2 gets the entry that opens the next term, and its leader never hears of that.
     stage.filter(|from, to, _| (from, to) != (2, 1));
-    stage.reassign(&[1, 0, 2]);
-    stage.within(secs(4), "another leads", |stage| stage.leader() == Some(1));
+    assert!(stage.elect(1));
+    stage.within(secs(1), "it leads", |stage| stage.leader() == Some(1));
+    assert_eq!(stage.find(1, "swept").len(), 1);
     stage.within(secs(9), "it sweeps", |stage| {
         stage.find(1, "swept").is_empty()
     });
