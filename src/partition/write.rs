@@ -193,7 +193,7 @@ impl Partition {
         async move { answer.await.map(|()| partition.marks().log_start) }
     }
 
-    /// Takes a new config. A change of rule has been applied when this returns.
+    /// Takes a new config. A change of rule is in the log when this returns, and has settled unless a transaction is open.
     pub(super) async fn configure(&self, config: Arc<LogConfig>) -> Result<(), ApiError> {
         self.log.set_segment_bytes(config.segment_bytes);
         let lag_ms = config.min_compaction_lag_ms;
