@@ -33,7 +33,7 @@ impl Partition {
                 self.upkeep.look_again();
                 self.changed.notify();
             }
-            if let Err(error) = self.apply_committed().await {
+            if let Err(error) = Box::pin(self.apply_committed()).await {
                 break error;
             }
             let ended = self.state.borrow_mut().lifetimes.take_counts();

@@ -35,7 +35,7 @@ fn a_marker_does_not_pass_into_the_reserve_ahead_of_a_refused_first_batch() {
     let scratch = crate::harness::scratch_dir();
     let disk = rustix::fs::statvfs(scratch.path()).unwrap();
     // A batch with a marker needs half of the reserve.
-    let reserve = format!("{}MiB", (disk.f_bavail * disk.f_frsize >> 20) * 3 / 2);
+    let reserve = format!("{}MiB", ((disk.f_bavail * disk.f_frsize) >> 20) * 3 / 2);
     let broker = Broker::start_with(&["--min-free-space", &reserve]);
     let topic = broker.topic("t", 1, &[]);
     let marked = |sequence| {

@@ -22,6 +22,7 @@ use crate::storage::StorageError;
 /// How often each partition is asked whether anything is due.
 const TICK_MS: i64 = 500;
 pub const TICK: Duration = Duration::from_millis(TICK_MS as u64);
+const CROWDED_SEGMENT_MS: i64 = 60_000;
 /// Files that were not used for this long, or up to twice that, are closed.
 const REST: Duration = Duration::from_secs(30);
 
@@ -168,9 +169,14 @@ impl Partition {
             return false;
         };
         let config = self.config.borrow();
-        let age_limit_ms = match self.is_compacted(&config) {
-            true => config.segment_ms.min(config.max_compaction_lag_ms),
+        // Many partitions could otherwise close segments faster than the sweep merges them.
+        let segment_ms = match self.log.is_crowded() {
+            true => config.segment_ms.max(CROWDED_SEGMENT_MS),
             false => config.segment_ms,
+        };
+        let age_limit_ms = match self.is_compacted(&config) {
+            true => segment_ms.min(config.max_compaction_lag_ms),
+            false => segment_ms,
         };
         clock.has_passed(open.summary().first_append_ms, age_limit_ms)
             || self.load_of(&open).wants_sweep(&config, clock)
