@@ -34,6 +34,10 @@ fn a_follower_acknowledges_an_entry_that_differs_from_a_cut_one_only_in_its_term
 #[test]
 fn a_follower_that_has_the_last_swept_entry_learns_that_it_is_committed() {
     let mut stage = Stage::with(3, &[("max.compaction.lag.ms", "5000")]);
+    // The first segment is sealed as soon as it has a record.
+    stage.write(&["first"]);
+    stage.wait(secs(1));
+    stage.delete_all(0);
     stage.write(&["swept", "kept", "also kept"]);
     stage.reassign(&[1, 0, 2]);
     stage.settle();
@@ -41,7 +45,7 @@ fn a_follower_that_has_the_last_swept_entry_learns_that_it_is_committed() {
     stage.within(secs(1), "it leads", |stage| stage.leader() == Some(0));
     stage.wait(secs(1));
     // So little ends that only the deadline brings a sweep.
-    let deleted = stage.replica(0, 0).unwrap().delete_records(Some(Offset(1)));
+    let deleted = stage.replica(0, 0).unwrap().delete_records(Some(Offset(2)));
     stage.world.block_on(deleted).unwrap();
     stage.wait(secs(1));
     // Node 2 gets the entry that opens the next term, and its leader never hears of that.
