@@ -192,10 +192,8 @@ impl Cluster {
                 let reach = pick(&mut self.rng, [2, 6, 30]);
                 self.doomed = Some((n, drive.calls() + self.rng.u64(1..=reach)));
             }
-            6 => (0..self.nodes.len()).for_each(|n| self.stop(n, Crash::PowerCut)),
-            7..10 => self
-                .network
-                .break_links(NODES, |(from, to)| from == id || to == id),
+            6 => self.cut_all_power(),
+            7..10 => self.isolate(id),
             10 => self.network.break_links(NODES, |(from, _)| from == id),
             11 => self.network.break_links(NODES, |(_, to)| to == id),
             12 => self.network.break_links(NODES, |_| self.rng.u8(..3) == 0),
@@ -227,6 +225,15 @@ impl Cluster {
             }
             _ => {}
         }
+    }
+
+    pub fn cut_all_power(&mut self) {
+        (0..self.nodes.len()).for_each(|n| self.stop(n, Crash::PowerCut));
+    }
+
+    /// All other links are mended.
+    pub fn isolate(&self, id: NodeId) {
+        (self.network).break_links(NODES, |(from, to)| from == id || to == id);
     }
 
     pub fn is_crash_due(&self) -> bool {
@@ -276,7 +283,7 @@ impl Cluster {
         self.revive(n);
     }
 
-    fn lose_disk(&mut self, n: usize) {
+    pub fn lose_disk(&mut self, n: usize) {
         self.stop(n, Crash::PowerCut);
         note(format!("node {n} has lost its disk"));
         let node = &mut self.nodes[n];

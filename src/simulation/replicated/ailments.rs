@@ -1,4 +1,4 @@
-//! One replica is unwell and all else is sound, so the partition must go on being served.
+//! Faults that chance would too seldom line up. Each starts from a cluster that is sound.
 
 use std::time::Duration;
 
@@ -76,6 +76,27 @@ impl Replicated {
             assert!(is_served, "the lead goes to a replica that cannot serve");
         }
         self.cluster.heal(true);
+    }
+
+    /// Only the leader has the last writes, and the two replicas that lack them must elect nobody.
+    pub(super) fn lose_second_copy(&mut self, n: usize) {
+        let (key, leader) = (self.topics[n].spec.key, self.await_calm(n));
+        let mut followers = self.cluster.replicas(key);
+        followers.retain(|node| *node != leader);
+        self.cluster.isolate(followers[0]);
+        (0..8).for_each(|_| self.write_on(n, leader));
+        self.run_until(LONGEST_GAP, |_| false);
+        self.cluster.isolate(leader);
+        self.cluster.lose_disk(followers[1].0 as usize);
+        self.run_until(HANDOVER, |_| false);
+    }
+
+    /// No replica is left to make up for what another had not made durable.
+    pub(super) fn black_out_after_writes(&mut self, n: usize) {
+        let leader = self.await_calm(n);
+        (0..8).for_each(|_| self.write_on(n, leader));
+        self.run_until(LONGEST_GAP, |run| run.topics[n].is_answered());
+        self.cluster.cut_all_power();
     }
 
     /// Ends all faults and moves. Gives the leader, which is the preferred one by then.

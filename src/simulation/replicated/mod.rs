@@ -58,7 +58,9 @@ pub fn run(seed: u64, hazards: Hazards) {
     match run.rng.u8(..5) {
         0 if run.cluster.replica_count == 3 => run.sicken_leader(0),
         1 if run.cluster.replica_count == 3 => run.damage_leader(0),
-        2 => run.hold_back_preferred(0),
+        2 if run.cluster.replica_count == 3 => run.lose_second_copy(0),
+        3 => run.hold_back_preferred(0),
+        4 => run.black_out_after_writes(0),
         _ => {}
     }
     run.check_every_replica();
