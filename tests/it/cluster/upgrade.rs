@@ -27,7 +27,7 @@ impl Previous {
         if binary.is_none() {
             // Unlike `eprintln!`, this is shown for a test that passes.
             let note = "skipped an upgrade test: WHITTLE_PREVIOUS names no earlier whittle binary";
-            writeln!(std::io::stderr(), "{note}").unwrap();
+            writeln!(std::io::stderr(), "{note}").ok();
         }
         binary.map(Self)
     }
