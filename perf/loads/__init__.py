@@ -11,6 +11,7 @@ LOADS: dict[str, Callable[[Trial], None]] = {
     for load in (
         keys.hot_key,
         keys.delete_in_a_large_group,
+        keys.scattered_deletes,
         keys.long_marker_lists,
         keys.tiny_records,
         keys.rule_change,

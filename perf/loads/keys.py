@@ -45,16 +45,27 @@ def hot_key(trial: Trial) -> None:
     expect_live(trial, kept)
 
 
-def delete_in_a_large_group(trial: Trial) -> None:
-    """1,000 records with one whittle.delete each, in a group of a million"""
-    group = max(ROW, trial.sized(1_000_000))
+def delete_from_a_full_group(trial: Trial, group: int, step: int) -> None:
     trial.start(512)
-    trial.must_create("t", 1, {"whittle.keep": group + ROW})
+    trial.must_create("t", 1, {"whittle.keep": group})
     fill(trial, group)
-    deletions = batch([(b"hot", b"v", {b"whittle.delete": b"%d" % (n * (group // ROW))}) for n in range(ROW)])
+    offsets = range(ROW, ROW + ROW * step, step)
+    deletions = batch([(b"hot", b"v", {b"whittle.delete": b"%d" % offset}) for offset in offsets])
     with trial.timing(ROW):
         trial.spread("t", 1, deletions)
-    expect_live(trial, group)
+    # Only the first record pushed one out, since each deletion made room for the next.
+    expect_live(trial, group - 1)
+
+
+def delete_in_a_large_group(trial: Trial) -> None:
+    """1,000 records that each delete one of 2,000 neighbouring offsets, in a full group of a million"""
+    delete_from_a_full_group(trial, max(4 * ROW, trial.sized(1_000_000)), 2)
+
+
+def scattered_deletes(trial: Trial) -> None:
+    """the same, with the offsets spread over the whole group"""
+    group = max(4 * ROW, trial.sized(1_000_000))
+    delete_from_a_full_group(trial, group, group // ROW - 1)
 
 
 def long_marker_lists(trial: Trial) -> None:

@@ -215,6 +215,10 @@ impl Lifetimes {
     /// A group grows by one record at a time, so only one can have been pushed out.
     #[inline]
     fn apply_count(&mut self, group: Digest, count: usize, run: &mut Settling) -> Result<(), Need> {
+        // A long list that is within its count even with what has ended need not be counted again.
+        if self.keys.is_long(group) && self.keys.list(group, &self.liveness, false)?.len() < count {
+            return Ok(());
+        }
         let waits_from = self.waits_from();
         let mut list = self.keys.list(group, &self.liveness, true)?;
         let mut ended = None;

@@ -45,7 +45,7 @@ impl KeyIndex {
         keep_live: impl Fn(&mut Vec<KeyEntry>),
     ) -> Result<(), StorageError> {
         let inputs = self.due_runs(live_entries);
-        let count = inputs.iter().map(|run| run.info.entries).sum::<u64>();
+        let count = inputs.iter().map(|run| run.keys()).sum::<u64>();
         let fill = async |writer: &mut RunWriter| self.fill(writer, &inputs, keep_live).await;
         let output = self.write_run(count.min(live_entries), fill).await;
 

@@ -164,13 +164,13 @@ impl KeyIndex {
         lists: &mut [Vec<KeyEntry>],
         liveness: &Liveness,
     ) -> Result<Option<RunInfo>, StorageError> {
-        let mut pacer = Pacer::new(&self.log.store().scheduler);
+        let (mut pacer, mut count) = (Pacer::new(&self.log.store().scheduler), 0);
         for list in lists.iter_mut() {
             list.retain(|(_, slot)| liveness.is_live(slot.offset()));
             list.sort_unstable_by_key(|&(digest, slot)| (digest.high, digest.low, slot));
+            count += list.chunk_by(|a, b| a.0 == b.0).count() as u64;
             pacer.pace().await;
         }
-        let count = lists.iter().map(|list| list.len() as u64).sum();
         let run = self.write_run(count, async |writer| {
             for list in lists.iter() {
                 writer.extend(list).await?;
@@ -183,7 +183,7 @@ impl KeyIndex {
         Ok(run.map(|run| run.info))
     }
 
-    /// Makes a run of up to `count` entries, which `fill` gives in order.
+    /// Makes a run of up to `count` digests, whose entries `fill` gives in order.
     async fn write_run(
         &self,
         count: u64,

@@ -22,6 +22,9 @@ const PAGE_ENTRIES: u64 = ((BLOCK - 4) / ENTRY_BYTES) as u64;
 pub const PAGES_AT_ONCE: u64 = 64;
 const BYTES_AT_ONCE: usize = PAGES_AT_ONCE as usize * BLOCK;
 const MAX_FIRST_ENTRIES: usize = 200;
+const MAX_GAPS: usize = 28;
+/// A filter with more would pass every stranger.
+const MAX_KEYS_PER_BLOCK: u64 = 512;
 
 /// What a checkpoint remembers of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,6 +65,12 @@ fn page_crc(page: u64, content: &[u8]) -> [u8; 4] {
     crc32c::crc32c_append(!page as u32, content).to_le_bytes()
 }
 
+/// An upper bound on the digests in a run. A page that starts with the same as the next adds one.
+fn count_keys(entries: u64, fences: &[u64]) -> u64 {
+    let repeats = fences.windows(2).filter(|pair| pair[0] == pair[1]).count();
+    entries - repeats as u64 * (PAGE_ENTRIES - 1)
+}
+
 pub fn path(log: &Log, number: u64) -> PathBuf {
     log.dir().join(format!("{number}.keys"))
 }
@@ -78,6 +87,8 @@ pub struct Run {
     fences: Vec<u64>,
     /// Of the pages that searches within one digest have met, which the next search meets again.
     first_entries: RefCell<FxHashMap<u64, KeyEntry>>,
+    /// For some digests, a range in which a scan has found that this run has none of their records.
+    gaps: RefCell<FxHashMap<Digest, Range<Slot>>>,
     file: RefCell<Option<Rc<dyn File>>>,
     was_used: Cell<bool>,
 }
@@ -95,7 +106,8 @@ impl Run {
         if blocks == 0 || file.size().await.on("measure", &path)? < info.size_bytes() {
             return Err(damaged("it is cut short"));
         }
-        let mut filter = Filter::for_stored(memory, blocks, info.entries);
+        let keys = info.entries.min(info.filter_blocks * MAX_KEYS_PER_BLOCK);
+        let mut filter = Filter::for_stored(memory, blocks, keys);
         let mut fences = Vec::with_capacity(info.pages() as usize);
         let (mut crc, mut filter_words) = (0, 0);
         for position in info.trailer().step_by(BYTES_AT_ONCE) {
@@ -124,6 +136,7 @@ impl Run {
             path,
             fences,
             first_entries: RefCell::default(),
+            gaps: RefCell::default(),
             file: RefCell::default(),
             was_used: Cell::new(false),
         }
@@ -146,6 +159,25 @@ impl Run {
             self.file.take();
         }
         self.file.borrow().is_some()
+    }
+
+    /// About how many digests it has, or more.
+    pub fn keys(&self) -> u64 {
+        count_keys(self.info.entries, &self.fences)
+    }
+
+    pub fn may_hold(&self, digest: Digest, slots: &Range<Slot>) -> bool {
+        let is_within = |gap: &Range<Slot>| gap.start <= slots.start && slots.end <= gap.end;
+        self.filter.borrow().may_hold(digest)
+            && !self.gaps.borrow().get(&digest).is_some_and(is_within)
+    }
+
+    pub fn note_gap(&self, digest: Digest, gap: Range<Slot>) {
+        let mut gaps = self.gaps.borrow_mut();
+        if gaps.len() >= MAX_GAPS {
+            gaps.clear();
+        }
+        gaps.insert(digest, gap);
     }
 
     /// The pages that may hold the digest.
@@ -239,7 +271,7 @@ impl RunWriter {
         log: &Log,
         memory: &Rc<KeyMemory>,
         number: u64,
-        max_entries: u64,
+        max_keys: u64,
     ) -> Result<Self, StorageError> {
         let path = path(log, number);
         let file = log.store().open(&path, Access::Create).await?;
@@ -251,7 +283,7 @@ impl RunWriter {
             file,
             entries: 0,
             fences: Vec::new(),
-            filter: Filter::for_keys(memory, max_entries),
+            filter: Filter::for_keys(memory, max_keys),
             pending,
             position: 0,
         })
@@ -302,7 +334,8 @@ impl RunWriter {
             self.close_page();
         }
         // A merge sizes the filter before it knows how many entries still count.
-        while self.filter.halvable_bytes() as u64 >= self.entries * 4 {
+        let keys = count_keys(self.entries, &self.fences);
+        while self.filter.halvable_bytes() as u64 >= keys * 4 {
             self.filter.halve();
         }
         let (mut pending, mut position) = (self.pending, self.position);

@@ -27,6 +27,7 @@ struct Cursor {
     pages: Range<u64>,
     read_pages: u64,
     slots: Vec<Slot>,
+    has_found: bool,
 }
 
 impl KeyIndex {
@@ -38,13 +39,14 @@ impl KeyIndex {
         self.damage().map_or(Ok(()), Err)?;
         let [start, end] = [offsets.start, offsets.end].map(|it| (digest, Slot::new(it, false)));
         let mut runs = self.runs.borrow().clone();
-        runs.retain(|run| run.filter.borrow().may_hold(digest));
+        runs.retain(|run| run.may_hold(digest, &(start.1..end.1)));
         self.memory.disk_lookups.add(runs.len() as u64);
         let seek = async |run: Rc<Run>| {
             Ok::<_, StorageError>(Cursor {
                 pages: run.seek(&self.log, start).await?..run.pages_of(digest).end,
                 read_pages: FIRST_READ_PAGES,
                 slots: Vec::new(),
+                has_found: false,
                 run,
             })
         };
@@ -82,15 +84,24 @@ impl Scan<'_> {
 
 impl Cursor {
     async fn refill(&mut self, log: &Log, wanted: &Range<KeyEntry>) -> Result<(), StorageError> {
+        let ((digest, start), mut next) = (wanted.start, Slot(u64::MAX));
         while self.slots.is_empty() && !self.pages.is_empty() {
             let pages = self.pages.start..self.pages.end.min(self.pages.start + self.read_pages);
             (self.pages.start, self.read_pages) = (pages.end, MAX_READ_PAGES);
             let take = |entry: KeyEntry| match entry {
-                _ if entry >= wanted.end => self.pages.end = 0,
+                _ if entry >= wanted.end => {
+                    self.pages.end = 0;
+                    next = next.min(if entry.0 == digest { entry.1 } else { next });
+                }
                 _ if entry >= wanted.start => self.slots.push(entry.1),
                 _ => {}
             };
             self.run.read_pages(log, pages, take).await?;
+        }
+        self.has_found |= !self.slots.is_empty();
+        if !self.has_found {
+            // The next chunk is likely to fall in the same gap.
+            self.run.note_gap(digest, start..next);
         }
         Ok(())
     }
