@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use crate::kafka::{Front, NetworkMemory};
 use crate::model::Limits;
 use crate::partition::Partitions;
+use crate::replication::Backlogs;
 use crate::runtime::Shard;
 use crate::storage::{lendable_bytes, room_for_logs};
 
@@ -36,6 +37,8 @@ pub struct Shares {
     pub network: NetworkMemory,
     /// For entries on their way to other nodes.
     pub peer_bytes: usize,
+    /// For bringing replicas up to date.
+    pub backlog_bytes: usize,
 }
 
 impl Shares {
@@ -60,8 +63,10 @@ impl Shares {
         let percent = (memory - fixed - oversize) / shards / 100;
         // In a cluster, storage gives 8% to the peers and 6% to the state of Raft groups.
         let (storage, peers) = if in_cluster { (19, 8) } else { (33, 0) };
+        let backlog_bytes = (10 * percent).min(Backlogs::MAX_BYTES) * usize::from(in_cluster);
         let shares = Self {
-            key_bytes: 35 * percent,
+            key_bytes: 35 * percent - backlog_bytes,
+            backlog_bytes,
             storage_bytes: storage * percent,
             peer_bytes: peers * percent,
             connection_bytes: 4 * percent,
@@ -118,7 +123,10 @@ mod tests {
         for (mebibytes, shards) in [(50, 1), (128, 2), (512, 2), (1024, 16), (65_536, 64)] {
             for in_cluster in [false, true] {
                 let (shares, limits) = split(mebibytes, shards, in_cluster);
-                let each = shares.key_bytes + shares.storage_bytes + shares.network.bytes;
+                let each = shares.key_bytes
+                    + shares.backlog_bytes
+                    + shares.storage_bytes
+                    + shares.network.bytes;
                 let each = each + shares.group_bytes + shares.transaction_bytes + shares.peer_bytes;
                 let counted =
                     shards * shares.connection_bytes + limits.max_producers * PRODUCER_BYTES;

@@ -253,7 +253,14 @@ fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
     });
     shard.provide(partitions);
     let place = config.cluster.clone().map(|it| (config.node_id, it));
-    let member = place.map(|place| Member::new(shard, place, peer_tls, shares.peer_bytes));
+    let member = place.map(|place| {
+        Member::new(
+            shard,
+            place,
+            peer_tls,
+            (shares.peer_bytes, shares.backlog_bytes),
+        )
+    });
     shard.provide(Cluster::new(shard.clone(), config.clone(), member));
     groups::start(shard, shares.group_bytes);
     transactions::start(shard, shares.transaction_bytes);

@@ -32,12 +32,12 @@ pub struct Member {
 }
 
 impl Member {
-    /// `queue_bytes` is for entries on their way to other nodes.
+    /// `queue_bytes` is for entries on their way to other nodes, and `backlog_bytes` for catching up.
     pub fn new(
         shard: &Rc<Shard>,
         (me, config): (NodeId, ClusterConfig),
         tls: Option<PeerTls>,
-        queue_bytes: usize,
+        (queue_bytes, backlog_bytes): (usize, usize),
     ) -> Self {
         let peers = Peers::new(shard.clone(), me, config.clone(), tls, queue_bytes);
         shard.provide(peers.clone());
@@ -47,7 +47,9 @@ impl Member {
             reported.report(&mut report);
             std::future::ready(report)
         });
-        Self::over(peers, shard, (me, config))
+        let member = Self::over(peers, shard, (me, config));
+        member.replication.backlogs.limit_memory(backlog_bytes);
+        member
     }
 
     pub fn over(

@@ -57,6 +57,11 @@ impl Front {
         front
     }
 
+    /// Of the whole process. Only shard 0 knows it.
+    pub fn connection_count(&self) -> usize {
+        self.open_connections.get()
+    }
+
     /// Starts no further request. Those under way are still answered.
     pub fn stop(&self) {
         self.stopping.set(true);

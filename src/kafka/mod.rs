@@ -7,7 +7,6 @@ mod acls;
 mod alter_configs;
 mod api;
 mod bulk;
-mod census;
 mod cluster_info;
 mod connection;
 mod context;

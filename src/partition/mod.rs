@@ -17,7 +17,6 @@ mod health;
 mod inspect;
 mod intake;
 mod key_index;
-mod lending;
 mod lookup;
 mod mending;
 mod metrics;

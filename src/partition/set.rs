@@ -104,6 +104,11 @@ impl Partitions {
         self.open_slot(spec, Some((host.clone(), assignment))).await;
     }
 
+    /// Keeps the cache smaller by this much, until the next call.
+    pub fn lend_memory(&self, bytes: usize) {
+        self.shared.store.lend_memory(bytes);
+    }
+
     /// Lets the partitions use what every node of the cluster can now read.
     pub fn raise_format_level(&self, level: FormatLevel) {
         let current = &self.shared.store.format_level;

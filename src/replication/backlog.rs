@@ -50,6 +50,16 @@ pub struct PullTurn {
 }
 
 impl Backlogs {
+    /// All that it can use.
+    pub const MAX_BYTES: usize = SENDING_BYTES + PULLING_BYTES + 2 * RECEIVED_BYTES;
+
+    /// Makes do with this much, by doing less at a time.
+    pub fn limit_memory(&self, bytes: usize) {
+        for budget in [&self.sending, &self.pulling, &self.received] {
+            budget.shrink_to(budget.capacity() * bytes.min(Self::MAX_BYTES) / Self::MAX_BYTES);
+        }
+    }
+
     pub(super) fn new(scheduler: Rc<dyn Scheduler>, bytes_per_second: u64) -> Self {
         Self {
             scheduler,

@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 
 /// First come, first served, so a large reservation is never starved by small ones.
 pub struct Budget {
-    capacity: usize,
+    capacity: Cell<usize>,
     used: Cell<usize>,
     queue: RefCell<BTreeMap<u64, Waker>>,
     last_ticket: Cell<u64>,
@@ -23,7 +23,7 @@ pub struct Reservation {
 impl Budget {
     pub fn new(capacity: usize) -> Rc<Self> {
         Rc::new(Self {
-            capacity,
+            capacity: Cell::new(capacity),
             used: Cell::new(0),
             queue: RefCell::default(),
             last_ticket: Cell::new(0),
@@ -31,7 +31,12 @@ impl Budget {
     }
 
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.capacity.get()
+    }
+
+    /// What is reserved already stays so.
+    pub fn shrink_to(&self, capacity: usize) {
+        self.capacity.update(|old| old.min(capacity));
     }
 
     pub fn used(&self) -> usize {
@@ -80,7 +85,7 @@ impl Budget {
 
     fn take(self: &Rc<Self>, bytes: usize) -> Option<Reservation> {
         let used = self.used.get();
-        (used == 0 || used + bytes <= self.capacity).then(|| self.charge(bytes))
+        (used == 0 || used + bytes <= self.capacity()).then(|| self.charge(bytes))
     }
 
     fn wake_first(&self) {
