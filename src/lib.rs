@@ -3,14 +3,13 @@
 //! The product is the `whittle` binary, and [`run`] is all of the library's public surface.
 //! A module imports only from those listed after it in `docs/architecture.md`.
 
-mod admin;
 mod broker;
 mod cli;
-mod client;
 mod cluster;
 mod coordinator;
-mod groups;
+mod http;
 mod kafka;
+mod key_index;
 mod lifetime;
 mod model;
 mod partition;
@@ -21,10 +20,11 @@ mod replication;
 mod runtime;
 mod security;
 mod service;
-#[cfg(test)]
-mod simulation;
 mod storage;
-mod transactions;
+#[cfg(test)]
+mod testing;
+mod tls;
+mod tools;
 
 pub use cli::run;
 #[doc(hidden)]

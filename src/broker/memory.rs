@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::kafka::{Front, NetworkMemory};
+use crate::kafka::{NetworkMemory, Server};
 use crate::model::Limits;
 use crate::partition::Partitions;
 use crate::replication::Backlogs;
@@ -96,10 +96,10 @@ impl Shares {
 
 /// Runs on shard 0, and has each shard's cache make room for the connections that pass their share.
 pub async fn lend_to_connections(shard: Rc<Shard>, shares: Shares) {
-    let (front, mut lent) = (shard.service::<Front>(), 0);
+    let (server, mut lent) = (shard.service::<Server>(), 0);
     loop {
         shard.scheduler().sleep(CENSUS_INTERVAL).await;
-        let used = front.connection_count().div_ceil(shard.count()) * CONNECTION_BYTES;
+        let used = server.connection_count().div_ceil(shard.count()) * CONNECTION_BYTES;
         let needed = used.saturating_sub(shares.connection_bytes);
         if std::mem::replace(&mut lent, needed) != needed {
             let lend = async move |partitions: Rc<Partitions>| partitions.lend_memory(needed);

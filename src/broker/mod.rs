@@ -18,9 +18,10 @@ use self::data_dir::DataDir;
 pub use self::data_dir::partitions_in;
 use self::memory::Shares;
 use self::notify::notify;
-use crate::admin::Admin;
 use crate::cluster::{Cluster, Identity, Member};
-use crate::kafka::{self, Front, Keyring};
+use crate::coordinator::{groups, transactions};
+use crate::http::Admin;
+use crate::kafka::{self, Keyring, Server};
 use crate::model::{BrokerConfig, ClientCertificates, ClusterConfig, Limits};
 use crate::partition::{Partitions, Resources};
 use crate::peer::{self, PeerTls};
@@ -28,14 +29,13 @@ use crate::runtime::{self, Acceptor, Report, Shard};
 use crate::security::TlsIdentity;
 use crate::service::Service;
 use crate::storage::DirectDisk;
-use crate::{groups, transactions};
 
 /// Lets the last acknowledgements reach their sockets.
 const FAREWELL: Duration = Duration::from_millis(20);
 
 /// What every shard is built from.
 #[derive(Clone)]
-struct Blueprint {
+struct ShardConfig {
     config: Arc<BrokerConfig>,
     shares: Shares,
     keyring: Keyring,
@@ -79,7 +79,7 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
     let identity = data_dir.identity.take();
     config.data_dir.clone_from(&data_dir.path);
     let sockets = Sockets::bind(&mut config)?;
-    let blueprint = Blueprint {
+    let shard_config = ShardConfig {
         config: Arc::new(config),
         peer_tls: peer_tls.flatten(),
         shares,
@@ -88,7 +88,7 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
     // The lock must outlast every shard, and after a failure some run until the process ends.
     std::mem::forget(data_dir);
     runtime::run_shards(&cores, shards, async |shard| {
-        serve(shard, blueprint, sockets, identity, lowered).await
+        serve(shard, shard_config, sockets, identity, lowered).await
     })?
 }
 
@@ -169,19 +169,19 @@ impl Sockets {
 /// Runs on shard 0. `lowered` has the limits as they were asked for, and as memory holds them.
 async fn serve(
     shard: Rc<Shard>,
-    blueprint: Blueprint,
+    shard_config: ShardConfig,
     sockets: Sockets,
     identity: Option<Identity>,
     lowered: (Limits, Limits),
 ) -> Result<()> {
-    let (config, admin) = (blueprint.config.clone(), Admin::new(shard.clone()));
+    let (config, admin) = (shard_config.config.clone(), Admin::new(shard.clone()));
     process_metrics::register(&shard, config.memory_bytes);
     if let Some(listener) = sockets.admin {
         shard.spawn(admin.clone().serve(Acceptor::new(listener)?));
     }
-    let shares = blueprint.shares;
+    let shares = shard_config.shares;
     shard
-        .call_all(async move |shard| assemble(&shard, blueprint))
+        .call_all(async move |shard| assemble(&shard, shard_config))
         .await;
     shard.spawn(memory::lend_to_connections(shard.clone(), shares));
     if let Some(listener) = sockets.peers {
@@ -217,7 +217,9 @@ async fn serve(
     notify("STOPPING=1");
     admin.set_ready(false);
     shard.service::<Cluster>().leave().await;
-    shard.call_all(async |front: Rc<Front>| front.stop()).await;
+    shard
+        .call_all(async |server: Rc<Server>| server.stop())
+        .await;
     let close = async |partitions: Rc<Partitions>| partitions.close().await;
     shard.call_all(close).await;
     shard.scheduler().sleep(FAREWELL).await;
@@ -229,13 +231,13 @@ async fn serve(
 }
 
 /// Gives a shard its services.
-fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
-    let Blueprint {
+fn assemble(shard: &Rc<Shard>, shard_config: ShardConfig) {
+    let ShardConfig {
         config,
         peer_tls,
         shares,
         keyring,
-    } = blueprint;
+    } = shard_config;
     let partitions = Partitions::start(Resources {
         scheduler: shard.scheduler().clone(),
         disk: Rc::new(DirectDisk),
@@ -265,7 +267,7 @@ fn assemble(shard: &Rc<Shard>, blueprint: Blueprint) {
     groups::start(shard, shares.group_bytes);
     transactions::start(shard, shares.transaction_bytes);
     shard.provide(Service::start(shard.clone(), config.clone()));
-    shard.provide(Front::new(shard.clone(), config, shares.network, keyring));
+    shard.provide(Server::new(shard.clone(), config, shares.network, keyring));
 }
 
 fn note_ready(shard: &Shard, config: &BrokerConfig) {

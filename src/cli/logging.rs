@@ -5,6 +5,16 @@ use std::io::{self, IsTerminal, Write};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
+/// Targets that filters may name, and where their modules are.
+const MOVED_TARGETS: [(&str, &str); 3] = [
+    ("whittle::admin", "whittle::http"),
+    ("whittle::groups", "whittle::coordinator::groups"),
+    (
+        "whittle::transactions",
+        "whittle::coordinator::transactions",
+    ),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum LogFormat {
     Text,
@@ -14,7 +24,7 @@ pub enum LogFormat {
 /// Takes a level, then levels for single targets. A bare word that is no level is refused, since
 /// the filter would take it for a target and hide all else.
 pub fn parse_filter(text: &str) -> Result<String, String> {
-    let items: Vec<_> = super::lists::items(text).collect();
+    let items: Vec<_> = crate::tools::lists::items(text).collect();
     let levelled = !items.is_empty()
         && items.iter().all(|item| {
             let level = item.rsplit_once('=').map_or(*item, |(_, level)| level);
@@ -27,6 +37,9 @@ pub fn parse_filter(text: &str) -> Result<String, String> {
 }
 
 pub fn start(format: LogFormat, filter: &str) {
+    let filter = MOVED_TARGETS
+        .iter()
+        .fold(filter.to_owned(), |all, (old, new)| all.replace(old, new));
     // A quieter log must not silence the audit by accident. Naming it overrides this.
     let filter = EnvFilter::new(format!("info,audit=info,rustls=error,{filter}"));
     let colour =

@@ -1,24 +1,17 @@
-//! The command line.
+//! The command line, and the settings of a broker. What the other subcommands do is in `tools`.
 
-mod bench;
-mod check;
-mod connect;
-mod host;
-mod inspect;
-mod lists;
 mod logging;
 mod paths;
 mod serve;
 mod settings;
-mod topic;
-mod tune;
-mod units;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::tools::{bench, check, inspect, topic, tune};
 
 #[derive(Parser)]
 #[command(version, about, args_override_self = true)]

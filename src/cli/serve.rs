@@ -4,10 +4,10 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 
-use super::host::{CpuSet, Host};
 use super::logging;
 use super::settings::Settings;
 use crate::kafka::Keyring;
+use crate::tools::host::{CpuSet, Host};
 
 #[derive(clap::Args)]
 #[command(

@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::controller::Controller;
+use super::liveness::Liveness;
 use super::replicas::METADATA_LOG;
-use super::roster::Roster;
 use super::routing::TransactionStep;
 use super::{Cluster, NodeRecord};
 use crate::model::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset, PartitionKey, ShardId};
@@ -97,7 +97,7 @@ impl Cluster {
         let (shard, first) = (&self.shard, ShardId(0));
         match request {
             Request::Watch { seen } => {
-                let news = async move |roster: Rc<Roster>| roster.news(seen).await;
+                let news = async move |liveness: Rc<Liveness>| liveness.news(seen).await;
                 encode(Ok(shard.call(first, news).await))
             }
             Request::Register {

@@ -19,7 +19,7 @@ use super::replicas::{self, METADATA_LOG};
 use super::{Change, Cluster, Metadata};
 use crate::model::{ApiError, ErrorCode, Offset};
 use crate::partition::{Partition, Partitions};
-use crate::runtime::{Signal, Turn};
+use crate::runtime::{AsyncMutex, Signal};
 
 const RETRY: Duration = Duration::from_secs(1);
 const UNREADABLE: &str = "cannot read the metadata log";
@@ -37,7 +37,7 @@ pub(super) struct Controller {
     pub partitions: Rc<Partitions>,
     /// `None` on a single node.
     pub seat: Option<Seat>,
-    pub writing: Turn,
+    pub writing: AsyncMutex,
     /// All that has been read. Its version never falls.
     latest: RefCell<Arc<Metadata>>,
     /// The version that every shard has acted on, once the node has started.
@@ -57,7 +57,7 @@ impl Controller {
             partitions: shard.service(),
             cluster,
             seat,
-            writing: Turn::default(),
+            writing: AsyncMutex::default(),
             latest: RefCell::default(),
             published: Cell::default(),
             needed: Cell::default(),
@@ -115,7 +115,7 @@ impl Controller {
         version: Offset,
         records: &[(Bytes, Option<Bytes>)],
     ) -> Result<Submitted, ApiError> {
-        let _turn = self.writing.take().await;
+        let _turn = self.writing.lock().await;
         let log = self.partitions.get(METADATA_LOG)?;
         // A caller that gave up may have left a write in flight.
         let end = log.append(&[], None).await?;

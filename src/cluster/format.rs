@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::deed::Deed;
 use super::replicas::METADATA_LOG;
+use super::saved_identity::SavedIdentity;
 use super::{Change, Cluster, Member, Metadata};
 use crate::model::{ApiError, ErrorCode, FormatLevel, NodeId};
 use crate::peer::Formats;
@@ -46,9 +46,11 @@ impl Cluster {
     /// From now on, no whittle that knows less than `format` may use this node's directory, or be
     /// its peer. Runs on shard 0.
     pub(super) async fn take_format(&self, format: FormatLevel) -> io::Result<()> {
-        let deed = self.shard.service::<Deed>();
-        if format > deed.format() {
-            deed.amend(|it| it.format = it.format.max(format)).await?;
+        let saved_identity = self.shard.service::<SavedIdentity>();
+        if format > saved_identity.format() {
+            saved_identity
+                .amend(|it| it.format = it.format.max(format))
+                .await?;
             self.announce_format(format).await;
         }
         Ok(())

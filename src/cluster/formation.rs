@@ -13,15 +13,15 @@ use futures_util::future::join_all;
 
 use super::calls::Request;
 use super::controller::Controller;
-use super::deed::{Deed, IdentityFile};
 use super::identity::new_cluster_id;
+use super::liveness::Liveness;
 use super::member::{Member, Seat};
 use super::replicas::METADATA_LOG;
-use super::roster::Roster;
-use super::{Change, Cluster, Identity, Membership, NodeRecord, format, steward};
+use super::saved_identity::{IdentityFile, SavedIdentity};
+use super::{Change, Cluster, Identity, Membership, NodeRecord, format, reconciler};
 use crate::model::{ApiError, Endpoint, ErrorCode, Listener, NodeId, Offset};
 use crate::peer::{Origin, Standing};
-use crate::runtime::{Throttle, within};
+use crate::runtime::{LogLimiter, within};
 
 const RETRY: Duration = Duration::from_millis(100);
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -47,28 +47,30 @@ pub(super) async fn join(
             identity
         }
     };
-    cluster.shard.provide(Deed::new(file, identity.clone()));
+    cluster
+        .shard
+        .provide(SavedIdentity::new(file, identity.clone()));
     let (origin, membership) = (identity.origin().zip(identity.member)).context("no cluster")?;
     cluster.set_id(origin.cluster_id.clone()).await;
     let (record, opened_through) = (
         own_record(cluster, member, &membership),
         membership.opened_through,
     );
-    let roster = Roster::start(cluster, member).await;
+    let liveness = Liveness::start(cluster, member).await;
     let seat = Seat {
         cluster: cluster.clone(),
         replication: member.replication.clone(),
-        roster: roster.clone(),
+        liveness: liveness.clone(),
         membership: RefCell::new(membership),
     };
     let controller = Controller::open(cluster.clone(), Some(seat)).await?;
     announce(cluster, Standing::Member(origin)).await;
 
-    let version = register(cluster, &roster, record).await;
+    let version = register(cluster, &liveness, record).await;
     // An older snapshot would take for strays the replicas that a newer one placed here.
     let version = version.max(opened_through.unwrap_or_default());
     controller.start_publishing(version).await?;
-    cluster.shard.spawn(steward::run(cluster.clone()));
+    cluster.shard.spawn(reconciler::run(cluster.clone()));
     cluster.shard.spawn(format::keep_raising(cluster.clone()));
     let is_formed = || cluster.metadata().is_formed.then_some(());
     cluster.changed().until(is_formed).await;
@@ -185,7 +187,7 @@ fn own_record(cluster: &Cluster, member: &Member, membership: &Membership) -> No
 }
 
 /// Gives a version of the metadata that has the record, and was the newest at some moment.
-async fn register(cluster: &Rc<Cluster>, roster: &Roster, record: NodeRecord) -> Offset {
+async fn register(cluster: &Rc<Cluster>, liveness: &Liveness, record: NodeRecord) -> Offset {
     let (node, waiting) = (cluster.config.node_id, Waiting::new(cluster));
     let request = Request::Register {
         node,
@@ -194,7 +196,7 @@ async fn register(cluster: &Rc<Cluster>, roster: &Roster, record: NodeRecord) ->
     };
     loop {
         let mut cause = "a majority of its nodes is not up".into();
-        for to in roster.live() {
+        for to in liveness.live() {
             let asked = cluster.ask(to, 0, request.clone());
             match within(cluster.shard.scheduler(), REGISTRATION_TIMEOUT, asked).await {
                 Some(Ok(version)) => return version,
@@ -213,7 +215,7 @@ impl Controller {
         node: NodeId,
         mut record: NodeRecord,
     ) -> Result<Offset, ApiError> {
-        let _turn = self.writing.take().await;
+        let _turn = self.writing.lock().await;
         let log = self.partitions.get(METADATA_LOG)?;
         let end = log.append(&[], None).await?;
         log.leader_epoch()?;
@@ -245,7 +247,7 @@ impl Controller {
 struct Waiting<'a> {
     cluster: &'a Cluster,
     quiet_until: Duration,
-    log: Throttle,
+    log: LogLimiter,
 }
 
 impl<'a> Waiting<'a> {
@@ -253,7 +255,7 @@ impl<'a> Waiting<'a> {
         Self {
             quiet_until: cluster.shard.scheduler().uptime() + QUIET,
             cluster,
-            log: Throttle::default(),
+            log: LogLimiter::default(),
         }
     }
 

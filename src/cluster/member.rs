@@ -6,10 +6,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::deed::Deed;
 use super::format::Survey;
+use super::liveness::{Liveness, View};
 use super::replicas::log_spec;
-use super::roster::{Roster, View};
+use super::saved_identity::SavedIdentity;
 use super::{Cluster, Membership, Metadata};
 use crate::model::{ClusterConfig, NodeId, Offset};
 use crate::partition::Partitions;
@@ -100,7 +100,7 @@ impl Cluster {
 pub(super) struct Seat {
     pub cluster: Rc<Cluster>,
     pub replication: Rc<Replication>,
-    pub roster: Rc<Roster>,
+    pub liveness: Rc<Liveness>,
     pub membership: RefCell<Membership>,
 }
 
@@ -146,7 +146,7 @@ impl Seat {
                 .for_each(|(id, at)| member.peers.learn(*id, at));
         };
         self.cluster.tell_members(learn).await;
-        self.roster.watch(nodes);
+        self.liveness.watch(nodes);
         self.open_log(&metadata).await;
     }
 
@@ -157,8 +157,11 @@ impl Seat {
     pub async fn note_opened(&self, version: Offset) {
         self.membership.borrow_mut().opened_through = Some(version);
         let membership = Some(self.membership.borrow().clone());
-        let deed = self.cluster.shard.service::<Deed>();
-        if let Err(error) = deed.amend(|identity| identity.member = membership).await {
+        let saved_identity = self.cluster.shard.service::<SavedIdentity>();
+        if let Err(error) = saved_identity
+            .amend(|identity| identity.member = membership)
+            .await
+        {
             tracing::error!("{error}");
         }
     }

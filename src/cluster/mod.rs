@@ -6,27 +6,25 @@
 mod calls;
 mod change;
 mod controller;
-mod deed;
 mod format;
 mod formation;
 mod identity;
 mod leaders;
+mod liveness;
 mod member;
 mod metadata;
 mod placement;
 mod planner;
+mod reconciler;
 mod replicas;
-mod roster;
 mod routing;
+mod saved_identity;
 mod service;
-mod steward;
 mod unclean;
 mod update;
 
 pub use change::{Change, NodeRecord, TopicRecord};
 pub use controller::read_changes;
-#[cfg(test)]
-pub use deed::IdentityFile;
 pub use identity::{Identity, Membership};
 pub use member::Member;
 pub use metadata::{Metadata, Topic, unknown_topic};
@@ -34,5 +32,7 @@ pub use placement::Placement;
 pub use planner::{Layout, Planner};
 pub use replicas::METADATA_LOG;
 pub use routing::{Route, Scatter};
+#[cfg(test)]
+pub use saved_identity::IdentityFile;
 pub use service::Cluster;
 pub use unclean::Elected;

@@ -9,11 +9,11 @@ use uuid::Uuid;
 
 use super::calls::Inbox;
 use super::controller::Controller;
-use super::deed::{Deed, IdentityFile};
-use super::roster::View;
+use super::liveness::View;
+use super::saved_identity::{IdentityFile, SavedIdentity};
 use super::{Change, Identity, Layout, Member, Metadata, Planner, Topic, format, formation};
 use crate::model::{ApiError, BrokerConfig, Offset, TopicConfig};
-use crate::runtime::{Shard, Signal, Turn};
+use crate::runtime::{AsyncMutex, Shard, Signal};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
 /// The partitions of an internal topic, unless there are more shards to spread them over.
@@ -29,10 +29,10 @@ pub struct Cluster {
     metadata: RefCell<Arc<Metadata>>,
     changed: Signal,
     /// Updates from one shard would only make each other stale.
-    pub(super) updating: Turn,
+    pub(super) updating: AsyncMutex,
     /// The next id of this shard's block, and the block's end.
     producer_ids: Cell<(i64, i64)>,
-    refilling: Turn,
+    refilling: AsyncMutex,
 }
 
 impl Cluster {
@@ -45,9 +45,9 @@ impl Cluster {
             id: RefCell::default(),
             metadata: RefCell::default(),
             changed: Signal::default(),
-            updating: Turn::default(),
+            updating: AsyncMutex::default(),
             producer_ids: Cell::default(),
-            refilling: Turn::default(),
+            refilling: AsyncMutex::default(),
         });
         if let Some(Member { peers, .. }) = &cluster.member {
             peers.deliver_to(Rc::new(Inbox {
@@ -83,7 +83,7 @@ impl Cluster {
         }
         let identity = identity.context("no identity")?;
         self.set_id(identity.cluster_id.clone()).await;
-        self.shard.provide(Deed::new(file, identity));
+        self.shard.provide(SavedIdentity::new(file, identity));
         let controller = Controller::open(self.clone(), None).await?;
         controller.start_publishing(Offset(0)).await?;
         format::raise_alone(self).await;
@@ -181,7 +181,7 @@ impl Cluster {
 
     /// An id that no producer has had, whatever has crashed since.
     pub async fn new_producer_id(self: &Rc<Self>) -> Result<i64, ApiError> {
-        let _turn = self.refilling.take().await;
+        let _turn = self.refilling.lock().await;
         let (mut next, mut end) = self.producer_ids.get();
         if next == end {
             let take_block = |metadata: &Metadata| {

@@ -52,7 +52,7 @@ impl Cluster {
         mut plan: impl FnMut(&Metadata) -> Result<(Vec<Change>, T), ApiError>,
     ) -> Result<(Vec<Change>, T), ApiError> {
         let deadline = self.shard.scheduler().uptime() + PATIENCE;
-        let _turn = self.updating.take().await;
+        let _turn = self.updating.lock().await;
         loop {
             let metadata = self.metadata();
             let (changes, value) = plan(&metadata)?;

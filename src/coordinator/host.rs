@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_lite::future::or;
 use futures_util::FutureExt;
 
-use super::{Quota, Tenure};
+use super::{LeaderTerm, Quota};
 use crate::cluster::Cluster;
 use crate::model::{ErrorCode, PartitionKey, PartitionName};
 use crate::partition::Partitions;
@@ -16,7 +16,7 @@ use crate::runtime::{Pacer, Report, Shard, Signal};
 
 /// Most loads take milliseconds, so a request waits this long before it is told to come back.
 const LOAD_PATIENCE: Duration = Duration::from_secs(1);
-/// The pause before a partition that is closed, or whose last tenure failed, is tried again.
+/// The pause before a partition that is closed, or whose last term failed, is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 
 pub trait Coordinator: Sized + 'static {
@@ -25,18 +25,18 @@ pub trait Coordinator: Sized + 'static {
     const SUBJECT: &str;
 
     async fn load(
-        tenure: Rc<Tenure>,
+        term: Rc<LeaderTerm>,
         cluster: Rc<Cluster>,
         quota: Rc<Quota>,
     ) -> Result<Self, ErrorCode>;
 
-    /// The work that no request asks for. It is dropped when the tenure ends.
+    /// The work that no request asks for. It is dropped when the term ends.
     async fn run(self: Rc<Self>) -> Result<(), ErrorCode>;
 }
 
 enum Seat<C> {
     Loading,
-    Held(Rc<Tenure>, Rc<C>),
+    Held(Rc<LeaderTerm>, Rc<C>),
     /// This node does not lead the partition.
     Elsewhere,
     /// Its log can't be read or written.
@@ -83,9 +83,9 @@ impl<C: Coordinator> Host<C> {
         let (to, key) = route.map_err(|_| ErrorCode::NotCoordinator)?;
         let id = id.to_owned();
         let call = shard.call(to, async move |host: Rc<Self>| {
-            let (tenure, coordinator) = host.seated(key.index).await?;
-            let result = tenure.during(work(&coordinator, &id)).await;
-            match tenure.holds() {
+            let (term, coordinator) = host.seated(key.index).await?;
+            let result = term.during(work(&coordinator, &id)).await;
+            match term.holds() {
                 true => result,
                 false => Err(ErrorCode::NotCoordinator),
             }
@@ -119,18 +119,16 @@ impl<C: Coordinator> Host<C> {
     /// The coordinators that are at work on this shard.
     pub fn coordinators(&self) -> Vec<Rc<C>> {
         let held = |seat: &Seat<C>| match seat {
-            Seat::Held(tenure, coordinator) if tenure.holds() => Some(coordinator.clone()),
+            Seat::Held(term, coordinator) if term.holds() => Some(coordinator.clone()),
             _ => None,
         };
         self.seats.borrow().values().filter_map(held).collect()
     }
 
-    async fn seated(&self, index: i32) -> Result<(Rc<Tenure>, Rc<C>), ErrorCode> {
+    async fn seated(&self, index: i32) -> Result<(Rc<LeaderTerm>, Rc<C>), ErrorCode> {
         let look = || match self.seats.borrow().get(&index) {
             None | Some(Seat::Loading) => None,
-            Some(Seat::Held(tenure, held)) if tenure.holds() => {
-                Some(Ok((tenure.clone(), held.clone())))
-            }
+            Some(Seat::Held(term, held)) if term.holds() => Some(Ok((term.clone(), held.clone()))),
             Some(Seat::Held(..) | Seat::Elsewhere) => Some(Err(ErrorCode::NotCoordinator)),
             Some(Seat::Failed) => Some(Err(ErrorCode::CoordinatorNotAvailable)),
         };
@@ -187,11 +185,11 @@ impl<C: Coordinator> Host<C> {
                     continue;
                 }
             };
-            let tenure = Tenure::new(name.clone(), partition.clone(), epoch, scheduler.clone());
-            let deposed = tenure.deposed().map(Ok);
-            let held = or(deposed, self.hold(key.index, &tenure));
-            tenure.during(held).await.ok();
-            tenure.end();
+            let term = LeaderTerm::new(name.clone(), partition.clone(), epoch, scheduler.clone());
+            let deposed = term.deposed().map(Ok);
+            let held = or(deposed, self.hold(key.index, &term));
+            term.during(held).await.ok();
+            term.end();
             let failed = partition.leader_epoch() == Ok(epoch);
             self.seat(
                 key.index,
@@ -202,18 +200,18 @@ impl<C: Coordinator> Host<C> {
                 },
             );
             // The next coordinator must find all that this one wrote.
-            tenure.settled().await;
+            term.settled().await;
             if failed {
                 scheduler.sleep(RETRY).await;
             }
         }
     }
 
-    async fn hold(&self, index: i32, tenure: &Rc<Tenure>) -> Result<(), ErrorCode> {
+    async fn hold(&self, index: i32, term: &Rc<LeaderTerm>) -> Result<(), ErrorCode> {
         self.seat(index, Seat::Loading);
-        let load = C::load(tenure.clone(), self.cluster.clone(), self.quota.clone());
+        let load = C::load(term.clone(), self.cluster.clone(), self.quota.clone());
         let coordinator = Rc::new(load.await?);
-        self.seat(index, Seat::Held(tenure.clone(), coordinator.clone()));
+        self.seat(index, Seat::Held(term.clone(), coordinator.clone()));
         coordinator.run().await
     }
 

@@ -3,9 +3,11 @@
 //! Each partition of an internal topic has one coordinator, on that partition's shard. Its state is
 //! read from the partition, and holds for one leader epoch.
 
+pub mod groups;
 mod host;
+mod leader_term;
 mod quota;
-mod tenure;
+pub mod transactions;
 
 use std::time::Duration;
 
@@ -13,8 +15,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub use host::{Coordinator, Host};
+pub use leader_term::LeaderTerm;
 pub use quota::{Charge, Quota};
-pub use tenure::Tenure;
 
 /// One moment on both clocks.
 #[derive(Clone, Copy, Debug, Default)]

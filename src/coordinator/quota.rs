@@ -5,14 +5,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::model::Excerpt;
-use crate::runtime::Throttle;
+use crate::runtime::LogLimiter;
 
 pub struct Quota {
     subject: &'static str,
     limit_bytes: usize,
     used_bytes: Cell<usize>,
     refusals: Cell<u64>,
-    warnings: Throttle,
+    warnings: LogLimiter,
 }
 
 /// A part of a quota, which is given back when dropped.
@@ -28,7 +28,7 @@ impl Quota {
             limit_bytes,
             used_bytes: Cell::new(0),
             refusals: Cell::new(0),
-            warnings: Throttle::default(),
+            warnings: LogLimiter::default(),
         })
     }
 

@@ -9,15 +9,18 @@ use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, ApiVersionsResponse};
 use kafka_protocol::protocol::{Decodable, Encodable, Request as _};
 
-use super::decode::Head;
-use super::draft::Draft;
-use super::reply::Reply;
-use super::transport::Close;
-use super::{
-    Context, acls, alter_configs, cluster_info, describe_configs, fetch, group_admin,
-    group_membership, log_dirs, log_offsets, offset_commit, offset_fetch, producer_id, replicas,
-    session, topics, transaction_admin, transactions, users,
-};
+use super::Context;
+use super::handlers::cluster::{cluster_info, replicas, topics};
+use super::handlers::configs::{alter_configs, describe_configs};
+use super::handlers::groups::{group_admin, group_membership, offset_commit, offset_fetch};
+use super::handlers::records::{fetch, log_dirs, log_offsets};
+use super::handlers::security::{acls, users};
+use super::handlers::transactions::{producer_id, transaction_admin, transaction_steps};
+use super::server::session;
+use super::server::transport::Close;
+use super::wire::decode::Head;
+use super::wire::draft::Draft;
+use super::wire::reply::Reply;
 use crate::model::{ApiError, ErrorCode, Limits};
 use crate::protocol::{self, DescribePartitionsRequest};
 
@@ -149,9 +152,9 @@ pub static APIS: &[Api] = &[
     api!(InitProducerId, 0..=5, Prompt, producer_id::init_producer_id),
     api!(OffsetForLeaderEpoch, 2..=4, Prompt, log_offsets::offset_for_leader_epoch),
     // Later versions of these four are for brokers, or for the transactions of KIP-890.
-    api!(AddPartitionsToTxn, 0..=3, Prompt, transactions::add_partitions_to_txn),
-    api!(AddOffsetsToTxn, 0..=4, Prompt, transactions::add_offsets_to_txn),
-    api!(EndTxn, 0..=4, Prompt, transactions::end_txn),
+    api!(AddPartitionsToTxn, 0..=3, Prompt, transaction_steps::add_partitions_to_txn),
+    api!(AddOffsetsToTxn, 0..=4, Prompt, transaction_steps::add_offsets_to_txn),
+    api!(EndTxn, 0..=4, Prompt, transaction_steps::end_txn),
     api!(TxnOffsetCommit, 0..=4, Prompt, offset_commit::txn_offset_commit),
     api!(DescribeAcls, 1..=3, Survey, drafted acls::describe_acls),
     api!(CreateAcls, 1..=3, Prompt, acls::create_acls),
@@ -214,8 +217,8 @@ async fn respond<Request: Decodable, Response: Encodable>(
     // A response's size is known only once it is built, so none is begun while the budget is spent.
     // Whoever has spent it may be waiting for the oversize turn, though.
     let is_small_step = body.len() <= SMALL_STEP_BYTES && is_step(context.api);
-    if !is_small_step && !context.holds_oversize_turn() {
-        drop(context.front.memory.answers.reserve(1).await);
+    if !is_small_step && !context.holds_oversize_permit() {
+        drop(context.server.memory.answers.reserve(1).await);
     }
     let response = handler(context, context.decode_bulk(body).await?).await;
     context.pace().await;

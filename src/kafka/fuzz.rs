@@ -7,7 +7,7 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, Request};
 
 use super::api;
-use super::decode::{self, Head, Probe};
+use super::wire::decode::{self, Head, Probe};
 use crate::model::Limits;
 use crate::protocol::DescribePartitionsRequest;
 

@@ -30,7 +30,7 @@ impl Partition {
                 break error;
             }
             if std::mem::replace(&mut seen, group_version()) != seen {
-                self.upkeep.look_again();
+                self.schedule.look_again();
                 self.changed.notify();
             }
             if let Err(error) = Box::pin(self.apply_committed()).await {
@@ -57,9 +57,9 @@ impl Partition {
         let goal = self.committed();
         let mut pacer = Pacer::new(self.shared.scheduler());
         while self.done.get() < goal {
-            let _turn = self.folding.take().await;
+            let _turn = self.folding.lock().await;
             let applied = self.apply_some(goal, &mut pacer).await;
-            self.upkeep.look_again();
+            self.schedule.look_again();
             self.changed.notify();
             applied.inspect_err(|error| self.log.fail(error.clone()))?;
         }
@@ -84,7 +84,7 @@ impl Partition {
                 let mut state = self.state.borrow_mut();
                 state.publish();
                 if state.lifetimes.liveness().version() != before {
-                    self.upkeep.note_ending(header.append_time_ms);
+                    self.schedule.note_ending(header.append_time_ms);
                 }
             }
             self.checkpoints.note_applied(header);

@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::path::Path;
 
 use super::Partition;
-use super::key_index::RunInfo;
 use super::state::State;
+use crate::key_index::RunInfo;
 use crate::lifetime::{DigestSeed, KeyEntry, KeyTable, Liveness};
-use crate::runtime::Turn;
+use crate::runtime::AsyncMutex;
 use crate::storage::{FrameHeader, Log, StorageError, blob};
 
 /// Bounds the replay after a crash.
@@ -25,7 +25,7 @@ pub struct Checkpoints {
     unsaved_bytes: Cell<u64>,
     unsaved_since_ms: Cell<Option<i64>>,
     is_requested: Cell<bool>,
-    pub writing: Turn,
+    pub writing: AsyncMutex,
 }
 
 /// Index entries on their way to disk, and the records that were live when they were taken.
@@ -110,9 +110,9 @@ pub fn without_key_index(state: Vec<u8>) -> Vec<u8> {
 
 impl Partition {
     pub(super) async fn checkpoint(&self) -> Result<(), StorageError> {
-        let _only_one = self.checkpoints.writing.take().await;
-        let between_entries = self.folding.take().await;
-        let saving_keys = self.keys.saving.take().await;
+        let _only_one = self.checkpoints.writing.lock().await;
+        let between_entries = self.folding.lock().await;
+        let saving_keys = self.keys.saving.lock().await;
         self.check_open()?;
         self.review_segments();
         self.state.borrow_mut().lifetimes.shrink();

@@ -5,22 +5,22 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::catch_up::CatchingUp;
 use super::checkpoint::{self, Checkpoints};
-use super::cleaner::Upkeep;
+use super::cleaner::Schedule;
 use super::health::{CONVALESCENCE, Vitals};
-use super::key_index::KeyIndex;
 use super::producers::ProducerSummary;
+use super::sequencer::Sequencer;
 use super::shared::Shared;
+use super::snapshot::SnapshotTransfer;
 use super::state::{State, Watermarks};
-use super::write::Sequencer;
+use crate::key_index::KeyIndex;
 use crate::model::{
     ApiError, ErrorCode, LeaderEpoch, LogConfig, LogIndex, NodeId, Offset, PartitionKey,
     PartitionName,
 };
 use crate::record::BatchError;
 use crate::replication::{Assignment, Candidacy, Envelope, Group, Note, Replication};
-use crate::runtime::{Signal, Turn};
+use crate::runtime::{AsyncMutex, Signal};
 use crate::storage::{Log, StorageError};
 
 /// The same fault is logged this often at most.
@@ -55,15 +55,15 @@ pub struct Partition {
     pub(super) log: Rc<Log>,
     /// `None` on a single node, where an entry is committed once it is durable.
     pub(super) group: Option<Rc<Group>>,
-    pub(super) catching_up: CatchingUp,
+    pub(super) snapshot: SnapshotTransfer,
     pub(super) vitals: Vitals,
     pub(super) state: RefCell<State>,
     pub(super) keys: KeyIndex,
     pub(super) sequencer: RefCell<Sequencer>,
     pub(super) checkpoints: Checkpoints,
-    pub(super) upkeep: Upkeep,
+    pub(super) schedule: Schedule,
     /// Held while entries are folded. Whoever else takes it sees the state between two entries.
-    pub(super) folding: Turn,
+    pub(super) folding: AsyncMutex,
     /// The last entry that may be acknowledged.
     pub(super) done: Cell<LogIndex>,
     pub(super) changed: Signal,
@@ -106,12 +106,12 @@ impl Partition {
             shared,
             log,
             group,
-            catching_up: CatchingUp::default(),
+            snapshot: SnapshotTransfer::default(),
             vitals: Vitals::default(),
             keys,
             sequencer: RefCell::default(),
-            upkeep: Upkeep::default(),
-            folding: Turn::default(),
+            schedule: Schedule::default(),
+            folding: AsyncMutex::default(),
             changed: Signal::default(),
             is_damaged: Cell::new(false),
             tasks: Cell::new(0),

@@ -150,7 +150,7 @@ impl Partition {
         let is_behind = done < vitals.committed.replace(group.committed());
         // The key index is made between two entries, with the turn to fold.
         let is_held_up =
-            vitals.done.replace(done) == done && self.folding.take().now_or_never().is_none();
+            vitals.done.replace(done) == done && self.folding.lock().now_or_never().is_none();
         let fitness = match () {
             () if is_hung => Fitness::Hung,
             () if is_behind || is_held_up || self.keys.damage().is_some() => Fitness::Unready,

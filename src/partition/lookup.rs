@@ -79,7 +79,7 @@ impl Partition {
         readable: &Range<Offset>,
     ) -> Result<Option<i64>, StorageError> {
         // One search at a time has a copy of the list, and it sorts no more of it than it tries.
-        let _turn = self.log.searching.take().await;
+        let _turn = self.log.searching.lock().await;
         let segments = self.log.segments().to_vec();
         let bounds = segments.iter().map(|it| it.summary().max_timestamp);
         let mut untried = BinaryHeap::from_iter(bounds.zip(0..));

@@ -16,7 +16,7 @@ impl Partitions {
             offline += u64::from(failure.is_some() && !self.is_closed.get());
             damaged += u64::from(
                 slot.partition().is_some_and(|p| p.is_damaged.get())
-                    || slot.mending.is_under_way()
+                    || slot.recopy.is_under_way()
                     || failure.is_some_and(|error| error.is_damage()),
             );
             let Some(partition) = slot.partition() else {

@@ -5,7 +5,6 @@
 //! checkpoint. Whatever needs a clock or a scan is decided by the `cleaner`, and appended as a command.
 
 mod apply;
-mod catch_up;
 mod checkpoint;
 mod cleaner;
 mod entry;
@@ -15,30 +14,30 @@ pub mod fuzz;
 mod handle;
 mod health;
 mod inspect;
-mod intake;
-mod key_index;
 mod lookup;
-mod mending;
 mod metrics;
 mod order;
 mod producers;
+mod recopy;
 mod removal;
+mod sequencer;
 mod set;
 mod settle;
 mod shared;
+mod snapshot;
 mod state;
 mod transactions;
+mod validate;
 mod walk;
-mod write;
 
 pub use fetch::{FetchQuery, Fetched};
 pub use handle::{Partition, PartitionSpec, PartitionStatus, directory_name, parse_directory_name};
 pub use inspect::Inspection;
-pub use intake::{Intake, MAX_NAMED_RECORDS, Prepared, prepare};
 pub use lookup::TimeQuery;
 pub use order::{ProducerOrder, Sent};
 pub use producers::ProducerSummary;
+pub use sequencer::Produced;
 pub use set::Partitions;
 pub use shared::Resources;
 pub use state::Watermarks;
-pub use write::Produced;
+pub use validate::{BatchValidator, MAX_NAMED_RECORDS, Prepared, prepare};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Partitions;
 use super::handle::{directory_name, parse_directory_name};
 use crate::model::PartitionKey;
-use crate::runtime::{Pacer, Turn};
+use crate::runtime::{AsyncMutex, Pacer};
 use crate::storage::{Context, StorageError, witnesses_beside};
 
 /// Ends the name of a directory that is being deleted.
@@ -17,12 +17,12 @@ const RETRY: Duration = Duration::from_secs(2);
 
 /// The deletions that have failed. Their records have ended, so they cannot wait for a restart.
 #[derive(Default)]
-pub struct Leavings {
+pub struct PendingRemovals {
     keys: RefCell<Vec<PartitionKey>>,
     /// An uptime.
     retry_at: Cell<Duration>,
     /// No partition is opened meanwhile, since it may be one of these, moved back.
-    pub retrying: Turn,
+    pub retrying: AsyncMutex,
 }
 
 impl Partitions {
@@ -77,24 +77,24 @@ impl Partitions {
     fn note_deletion(&self, key: PartitionKey, outcome: Result<(), StorageError>) {
         if let Err(error) = outcome {
             tracing::warn!("{error}; trying again");
-            self.leavings.keys.borrow_mut().push(key);
+            self.pending_removals.keys.borrow_mut().push(key);
             let now = self.shared.scheduler().uptime();
-            self.leavings.retry_at.set(now + RETRY);
+            self.pending_removals.retry_at.set(now + RETRY);
         }
         self.shared.store.measure_free_space();
     }
 
     pub(super) fn retry_deletions(self: &Rc<Self>) {
-        let leavings = &self.leavings;
-        if leavings.keys.borrow().is_empty()
-            || self.shared.scheduler().uptime() < leavings.retry_at.get()
+        let pending_removals = &self.pending_removals;
+        if pending_removals.keys.borrow().is_empty()
+            || self.shared.scheduler().uptime() < pending_removals.retry_at.get()
         {
             return;
         }
-        let (partitions, keys) = (self.clone(), leavings.keys.take());
+        let (partitions, keys) = (self.clone(), pending_removals.keys.take());
         self.shared.scheduler().spawn(Box::pin(async move {
             for key in keys {
-                let _turn = partitions.leavings.retrying.take().await;
+                let _turn = partitions.pending_removals.retrying.lock().await;
                 partitions.delete_files(key).await;
             }
         }));

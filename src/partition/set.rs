@@ -10,13 +10,13 @@ use futures_util::{StreamExt, stream};
 use super::cleaner::{Cleaner, TICK};
 use super::handle::refusal;
 use super::health::{CONVALESCENCE, DiskWatch};
-use super::mending::Mending;
-use super::removal::Leavings;
+use super::recopy::Recopy;
+use super::removal::PendingRemovals;
 use super::shared::{Resources, Shared};
 use super::{Partition, PartitionSpec};
 use crate::model::{ApiError, ErrorCode, FormatLevel, NodeId, PartitionKey};
 use crate::replication::{Assignment, Envelope, Fitness, Note, Replication};
-use crate::runtime::{Pacer, Turn};
+use crate::runtime::{AsyncMutex, Pacer};
 use crate::storage::StorageError;
 
 /// How long a partition stays down after an I/O error, before it is recovered again.
@@ -28,7 +28,7 @@ const CLOSES_AT_ONCE: usize = 32;
 pub struct Partitions {
     pub(super) shared: Rc<Shared>,
     pub(super) slots: RefCell<BTreeMap<PartitionKey, Rc<Slot>>>,
-    pub(super) leavings: Leavings,
+    pub(super) pending_removals: PendingRemovals,
     cleaner: Rc<Cleaner>,
     /// Set in a cluster, with the first replica.
     pub(super) host: OnceCell<Rc<Replication>>,
@@ -44,9 +44,9 @@ pub(super) struct Slot {
     pub current: RefCell<Result<Rc<Partition>, StorageError>>,
     /// Set in a cluster.
     replica: RefCell<Option<(Rc<Replication>, Assignment)>>,
-    pub mending: Mending,
+    pub recopy: Recopy,
     /// Opening, closing and removing take turns.
-    changing: Turn,
+    changing: AsyncMutex,
     /// An uptime.
     reopen_at: Cell<Duration>,
 }
@@ -75,7 +75,7 @@ impl Partitions {
         let partitions = Rc::new(Self {
             shared: Shared::new(resources),
             slots: RefCell::default(),
-            leavings: Leavings::default(),
+            pending_removals: PendingRemovals::default(),
             cleaner: Rc::default(),
             host: OnceCell::new(),
             disk_watch: Rc::default(),
@@ -141,7 +141,7 @@ impl Partitions {
     /// A replica that damage keeps closed has no vote anyway, so it need not wait for its turn.
     fn mend_closed(self: &Rc<Self>, slot: Rc<Slot>, note: &Note) {
         let replicas = (slot.replica.borrow().as_ref()).map(|(_, it)| it.replicas.len());
-        if replicas.is_some_and(|count| note.shows_sound_copy(count)) && slot.mending.begin() {
+        if replicas.is_some_and(|count| note.shows_sound_copy(count)) && slot.recopy.begin() {
             let name = slot.spec.borrow().name.clone();
             tracing::warn!(partition = %name, "copying this damaged replica again");
             self.reopen(slot);
@@ -165,15 +165,15 @@ impl Partitions {
                     spec: RefCell::new(spec.clone()),
                     current: RefCell::new(Err(StorageError::Closed)),
                     replica: RefCell::default(),
-                    mending: Mending::default(),
-                    changing: Turn::default(),
+                    recopy: Recopy::default(),
+                    changing: AsyncMutex::default(),
                     reopen_at: Cell::default(),
                 })
             })
             .clone();
         slot.spec.replace(spec);
         slot.replica.replace(replica);
-        let turn = slot.changing.take().await;
+        let turn = slot.changing.lock().await;
         if matches!(slot.failure(), Some(StorageError::Closed)) {
             self.recover(&slot).await;
         }
@@ -191,7 +191,7 @@ impl Partitions {
 
     /// The caller has the slot's turn.
     async fn recover(&self, slot: &Rc<Slot>) {
-        drop(self.leavings.retrying.take().await);
+        drop(self.pending_removals.retrying.lock().await);
         let key = slot.spec.borrow().key;
         let known = self.slots.borrow().get(&key).cloned();
         if self.is_closed.get() || !known.is_some_and(|known| Rc::ptr_eq(&known, slot)) {
@@ -231,8 +231,8 @@ impl Partitions {
     ) -> Result<Rc<Partition>, StorageError> {
         let mut replica = slot.replica.borrow().clone();
         if let Some((_, assignment)) = &mut replica {
-            slot.mending.prepare(&self.shared.store, spec.key).await?;
-            assignment.may_found &= !slot.mending.is_under_way();
+            slot.recopy.prepare(&self.shared.store, spec.key).await?;
+            assignment.may_found &= !slot.recopy.is_under_way();
         }
         Partition::open(self.shared.clone(), spec, replica).await
     }
@@ -255,7 +255,7 @@ impl Partitions {
     pub async fn remove(&self, key: PartitionKey) {
         let slot = self.slots.borrow_mut().remove(&key);
         if let Some(slot) = slot {
-            let _turn = slot.changing.take().await;
+            let _turn = slot.changing.lock().await;
             slot.close(StorageError::Closed).await;
         }
         self.delete_files(key).await;
@@ -266,7 +266,7 @@ impl Partitions {
         self.is_closed.set(true);
         let slots: Vec<_> = self.slots.borrow().values().cloned().collect();
         let close = async |slot: Rc<Slot>| {
-            let _turn = slot.changing.take().await;
+            let _turn = slot.changing.lock().await;
             if let Some(partition) = slot.partition()
                 && partition.checkpoints.due_ms().is_some()
                 && let Err(error) = partition.checkpoint().await
@@ -353,7 +353,7 @@ impl Partitions {
         }
         let partitions = self.clone();
         self.shared.scheduler().spawn(Box::pin(async move {
-            let _turn = slot.changing.take().await;
+            let _turn = slot.changing.lock().await;
             partitions.recover(&slot).await;
         }));
     }

@@ -5,9 +5,8 @@
 
 use std::ops::Range;
 
-use super::Partition;
-use super::entry;
-use super::key_index::NOT_YET_MADE;
+use super::{Partition, entry};
+use crate::key_index::NOT_YET_MADE;
 use crate::lifetime::{Digest, Keyed, LongList, Marker, Need, OffsetSet, Settling};
 use crate::model::Offset;
 use crate::record::{Batch, BatchError, Records};
@@ -356,7 +355,7 @@ impl Partition {
 
     /// Moves the key table to disk. Within a record the counts of long lists stay, or it might never end.
     pub(super) async fn spill_keys(&self, between_records: bool) -> Result<(), StorageError> {
-        let _saving = self.keys.saving.take().await;
+        let _saving = self.keys.saving.lock().await;
         self.save_keys(self.unsaved_keys()).await?;
         let table = &mut self.state.borrow_mut().lifetimes.keys;
         table.forget_overgrown();

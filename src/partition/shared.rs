@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use super::key_index::KeyMemory;
+use crate::key_index::KeyMemory;
 use crate::lifetime::EndedCounts;
 use crate::runtime::{Budget, Counter, Scheduler};
 use crate::storage::{Disk, Store};

@@ -9,7 +9,7 @@ use crate::lifetime::{OffsetSet, Verdict};
 use crate::model::{Codec, LogIndex, Offset};
 use crate::record::{Batch, BatchError, BatchHeader, Edit, Record, Records, Rewriter};
 use crate::runtime::Pacer;
-use crate::storage::{Courtesy, Frame, Frames, Seek, StorageError, StoredFrame};
+use crate::storage::{BackgroundThrottle, Frame, Frames, Seek, StorageError, StoredFrame};
 
 /// How far ahead the share of live records is judged.
 const SAMPLE: i64 = 1 << 14;
@@ -26,7 +26,7 @@ pub struct Walk<'a> {
     is_for_consumer: bool,
     frames: Frames,
     pacer: Pacer,
-    courtesy: Courtesy<'a>,
+    throttle: BackgroundThrottle<'a>,
 }
 
 impl Walk<'_> {
@@ -58,7 +58,7 @@ impl Walk<'_> {
             let want_bytes = if is_sparse { 0 } else { self.want_bytes };
             let (log, seek) = (&self.partition.log, Seek::Offset(live));
             self.frames = match self.is_for_consumer {
-                true => log.read_courteously(seek, want_bytes).await?,
+                true => log.read_throttled(seek, want_bytes).await?,
                 false => log.read(seek, want_bytes).await?,
             };
             if self.frames.is_empty() && self.partition.is_live(live) {
@@ -75,11 +75,11 @@ impl Walk<'_> {
 
     /// As [`Self::next`], for the cleaner, which nobody waits for.
     pub async fn next_in_background(&mut self) -> Result<Option<StoredFrame>, StorageError> {
-        self.want_bytes = self.courtesy.read_bytes();
+        self.want_bytes = self.throttle.read_bytes();
         let frame = self.next().await?;
         let size = frame.as_ref().map_or(0, |frame| frame.payload.len());
         self.partition.shared.cleaner_read_bytes.add(size as u64);
-        self.courtesy.pace(size).await;
+        self.throttle.pace(size).await;
         Ok(frame)
     }
 
@@ -149,7 +149,7 @@ impl Partition {
             is_for_consumer: false,
             frames: Frames::default(),
             pacer: Pacer::new(self.shared.scheduler()),
-            courtesy: Courtesy::new(&self.shared.store),
+            throttle: BackgroundThrottle::new(&self.shared.store),
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_lite::AsyncWriteExt;
 
 use super::frames::{Connection, split_call};
-use super::hello::{Answer, Hello, Lane, Preamble};
+use super::hello::{Answer, Hello, Preamble, Purpose};
 use super::network::{Link, Node};
 use super::stream::{Stream, read_preamble, refusal};
 use super::{Formats, MAX_CALL_BYTES, Peers, Reach, Standing};
@@ -26,7 +26,7 @@ impl Peers {
     pub(super) async fn carry(
         self: Rc<Self>,
         node: Rc<Node>,
-        lane: Lane,
+        lane: Purpose,
         shard: usize,
         link: Rc<Link>,
     ) {
@@ -61,7 +61,7 @@ impl Peers {
     pub(super) async fn dial(
         &self,
         node: &Node,
-        lane: Lane,
+        lane: Purpose,
         shard: usize,
     ) -> io::Result<(Stream, Standing, Formats)> {
         let (scheduler, endpoint) = (self.shard.scheduler(), node.address.borrow().clone());
@@ -78,7 +78,7 @@ impl Peers {
             let theirs = read_preamble(&mut socket).await?;
             ours.check(theirs).map_err(refusal)?;
             let shards = usize::from(theirs.shard).max(1);
-            if node.shards.replace(shards) != shards && lane != Lane::Probe {
+            if node.shards.replace(shards) != shards && lane != Purpose::Probe {
                 // What is queued was sorted by the old number.
                 return Err(io::Error::other(format!("it has {shards} shard(s)")));
             }

@@ -105,7 +105,7 @@ impl Preamble {
 
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Lane {
+pub enum Purpose {
     /// Only asks for the [`Standing`].
     Probe,
     /// Votes, heartbeats and acknowledgements.
@@ -155,7 +155,7 @@ pub struct Hello {
     pub address: Endpoint,
     pub standing: Standing,
     pub to: NodeId,
-    pub lane: Lane,
+    pub lane: Purpose,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -182,7 +182,7 @@ impl Hello {
                  to add it to a cluster, start it with --join and the cluster's id"
             ),
             _ => match (self.lane, standing, &self.standing) {
-                (Lane::Probe, ..) => return Answer::Welcome(standing.clone()),
+                (Purpose::Probe, ..) => return Answer::Welcome(standing.clone()),
                 (_, Standing::Member(ours), Standing::Member(theirs)) if ours == theirs => {
                     return Answer::Welcome(standing.clone());
                 }
@@ -208,7 +208,7 @@ mod tests {
         })
     }
 
-    fn hello(from: i32, to: i32, standing: Standing, lane: Lane) -> Hello {
+    fn hello(from: i32, to: i32, standing: Standing, lane: Purpose) -> Hello {
         Hello {
             from: NodeId(from),
             shard: 0,
@@ -221,7 +221,7 @@ mod tests {
 
     #[test]
     fn only_a_member_of_the_same_cluster_may_do_more_than_probe() {
-        use {Lane::*, Standing::*};
+        use {Purpose::*, Standing::*};
         let ours = member("a", 1);
         for (hello, is_known, expected) in [
             (hello(2, 1, ours.clone(), Bulk), false, "Welcome"),

@@ -13,7 +13,7 @@ use futures_util::stream::FuturesUnordered;
 
 use super::dial::HANDSHAKE_TIMEOUT;
 use super::frames::{Connection, Queue, split_call};
-use super::hello::{Answer, Hello, Lane, Preamble};
+use super::hello::{Answer, Hello, Preamble, Purpose};
 use super::stream::{Stream, read_preamble, refusal};
 use super::{Formats, MAX_CALL_BYTES, Peers, Reach, Receiver};
 use crate::model::ShardId;
@@ -82,7 +82,7 @@ impl Peers {
         stream.say(&answer).await?;
         match answer {
             Answer::Refused(cause) => Err(refusal(cause)),
-            Answer::Welcome(_) if hello.lane != Lane::Probe => Ok(Some((stream, hello))),
+            Answer::Welcome(_) if hello.lane != Purpose::Probe => Ok(Some((stream, hello))),
             _ => Ok(None),
         }
     }
@@ -94,7 +94,7 @@ impl Peers {
         };
         let queue = Queue::default();
         let connection = Connection::new(self, (stream, formats), &queue);
-        if hello.lane == Lane::Calls {
+        if hello.lane == Purpose::Calls {
             let caller = (hello.from, hello.shard);
             let newest = || self.callers.borrow().get(&caller).copied().unwrap_or(0);
             let number = newest() + 1;
@@ -106,7 +106,7 @@ impl Peers {
         self.learn(hello.from, &hello.address);
         let on_frame = async |frame| {
             receiver.envelope(hello.from, Envelope::decode(frame).map_err(refusal)?);
-            while hello.lane == Lane::Bulk && !receiver.has_room() {
+            while hello.lane == Purpose::Bulk && !receiver.has_room() {
                 self.shard.scheduler().sleep(REST_FOR_DISK).await;
             }
             Ok(())

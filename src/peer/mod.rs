@@ -1,6 +1,6 @@
 //! The connections between the nodes of a cluster. A single node has none of this.
 //!
-//! A shard dials the shard of a peer that it has something for, once for each [`Lane`](hello::Lane),
+//! A shard dials the shard of a peer that it has something for, once for each [`Purpose`](hello::Lane),
 //! so no message crosses shards and an append never holds up a heartbeat. Nothing is resent: what
 //! is queued on a connection that fails is lost.
 

@@ -11,11 +11,11 @@ use futures_util::future::LocalBoxFuture;
 use rustc_hash::FxHashMap;
 
 use super::frames::Queue;
-use super::hello::Lane;
+use super::hello::Purpose;
 use super::{Formats, PeerTls, Reach, Receiver, Standing};
 use crate::model::{ClusterConfig, Endpoint, FormatLevel, NodeId};
 use crate::replication::{Envelope, Transport};
-use crate::runtime::{Counter, Report, Shard, Throttle};
+use crate::runtime::{Counter, LogLimiter, Report, Shard};
 
 pub const MAX_CALL_BYTES: usize = 16 << 20;
 /// What may wait on one connection that carries no entries.
@@ -38,7 +38,7 @@ pub struct Peers {
     pub(super) callers: RefCell<FxHashMap<(NodeId, u16), u64>>,
     /// Connections that have yet to say who they are.
     pub(super) greetings: Cell<usize>,
-    pub(super) complaints: Throttle,
+    pub(super) complaints: LogLimiter,
     pub(super) sent_bytes: Counter,
     pub(super) received_bytes: Counter,
     pub(super) refusals: Counter,
@@ -52,7 +52,7 @@ pub(super) struct Node {
     /// A guess until the first handshake.
     pub shards: Cell<usize>,
     /// By lane and by the peer's shard.
-    pub links: RefCell<FxHashMap<(Lane, usize), Rc<Link>>>,
+    pub links: RefCell<FxHashMap<(Purpose, usize), Rc<Link>>>,
     /// The uptime before which no new connection is tried.
     pub rest_until: Cell<Duration>,
 }
@@ -85,7 +85,7 @@ impl Peers {
             last_call: Cell::new(0),
             callers: RefCell::default(),
             greetings: Cell::new(0),
-            complaints: Throttle::default(),
+            complaints: LogLimiter::default(),
             sent_bytes: Counter::default(),
             received_bytes: Counter::default(),
             refusals: Counter::default(),
@@ -103,7 +103,7 @@ impl Peers {
     }
 
     async fn ask(&self, to: NodeId, slot: u64, request: &[u8]) -> Option<Bytes> {
-        let link = self.link(&self.node(to)?, Lane::Calls, slot)?;
+        let link = self.link(&self.node(to)?, Purpose::Calls, slot)?;
         if link.queue.size_bytes() > SMALL_QUEUE_BYTES {
             return None;
         }
@@ -116,7 +116,7 @@ impl Peers {
         reply.await.ok()
     }
 
-    fn link(&self, node: &Rc<Node>, lane: Lane, slot: u64) -> Option<Rc<Link>> {
+    fn link(&self, node: &Rc<Node>, lane: Purpose, slot: u64) -> Option<Rc<Link>> {
         let shard = (slot % node.shards.get() as u64) as usize;
         let mut links = node.links.borrow_mut();
         if let Some(link) = links.get(&(lane, shard)) {
@@ -135,7 +135,7 @@ impl Peers {
     /// Each peer has its own part of the budget, so that a stalled one takes nothing from the rest.
     fn has_room_for_bulk(&self, node: &Node) -> bool {
         let links = node.links.borrow();
-        let bulk = links.iter().filter(|((lane, _), _)| *lane == Lane::Bulk);
+        let bulk = links.iter().filter(|((lane, _), _)| *lane == Purpose::Bulk);
         let queued: usize = bulk.map(|(_, link)| link.queue.size_bytes()).sum();
         queued <= self.bulk_bytes / self.nodes.borrow().len().max(1)
     }
@@ -143,9 +143,9 @@ impl Peers {
     fn enqueue(&self, to: NodeId, slot: u64, envelope: &Envelope) -> Option<()> {
         let node = self.node(to)?;
         let link = match envelope.is_bulk() {
-            true if self.has_room_for_bulk(&node) => self.link(&node, Lane::Bulk, slot),
+            true if self.has_room_for_bulk(&node) => self.link(&node, Purpose::Bulk, slot),
             true => None,
-            false => (self.link(&node, Lane::Control, slot))
+            false => (self.link(&node, Purpose::Control, slot))
                 .filter(|link| link.queue.size_bytes() <= SMALL_QUEUE_BYTES),
         };
         link.map(|link| link.queue.push_envelope(envelope))
@@ -217,7 +217,7 @@ impl Reach for Peers {
     fn probe(&self, id: NodeId) -> LocalBoxFuture<'_, io::Result<(Standing, Formats)>> {
         Box::pin(async move {
             let node = self.node(id).ok_or(io::ErrorKind::NotFound)?;
-            let (_, standing, formats) = self.dial(&node, Lane::Probe, 0).await?;
+            let (_, standing, formats) = self.dial(&node, Purpose::Probe, 0).await?;
             Ok((standing, formats))
         })
     }

@@ -12,8 +12,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::hello::{MAX_HELLO_BYTES, Preamble};
-use crate::client::remedy;
 use crate::runtime::Socket;
+use crate::tls::remedy;
 
 /// Both ends of mutual TLS.
 #[derive(Clone)]

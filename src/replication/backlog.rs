@@ -13,7 +13,7 @@ use raft::{Raft, StateRole};
 use super::group::{Core, Group};
 use super::raft_id;
 use crate::model::{LogIndex, NodeId};
-use crate::runtime::{Budget, Reservation, Scheduler, Turn};
+use crate::runtime::{AsyncMutex, Budget, Reservation, Scheduler};
 use crate::storage::{Frames, Seek};
 
 /// For what is read, and not yet queued for a peer.
@@ -34,7 +34,7 @@ pub struct Backlogs {
     bytes_per_second: u64,
     /// The uptime by which all that was sent has been paid for.
     paid_until: Cell<Duration>,
-    next_to_send: Turn,
+    next_to_send: AsyncMutex,
     sending: Rc<Budget>,
     pulling: Rc<Budget>,
     places: RefCell<BTreeMap<NodeId, Rc<Budget>>>,
@@ -65,7 +65,7 @@ impl Backlogs {
             scheduler,
             bytes_per_second: bytes_per_second.max(1),
             paid_until: Cell::default(),
-            next_to_send: Turn::default(),
+            next_to_send: AsyncMutex::default(),
             sending: Budget::new(SENDING_BYTES),
             pulling: Budget::new(PULLING_BYTES),
             places: RefCell::default(),
@@ -80,7 +80,7 @@ impl Backlogs {
         if !is_backlog {
             return self.sending.reserve(bytes).await;
         }
-        let _turn = self.next_to_send.take().await;
+        let _turn = self.next_to_send.lock().await;
         while let Some(rest) = self.paid_until.get().checked_sub(self.scheduler.uptime()) {
             self.scheduler.sleep(rest).await;
         }

@@ -18,7 +18,7 @@ use super::vote::{Found, Vote};
 use super::{Assignment, CatchUp, Envelope, Fitness, Members, Note, Replication};
 use super::{raft_id, raft_term};
 use crate::model::{LeaderEpoch, LogIndex, NodeId, PartitionKey};
-use crate::runtime::{Reservation, Turn};
+use crate::runtime::{AsyncMutex, Reservation};
 use crate::storage::{Frame, Frames, Log, Seek, StorageError};
 
 const MAX_APPEND_BYTES: u64 = 1 << 20;
@@ -34,7 +34,7 @@ pub struct Group {
     pub(super) version: Cell<u64>,
     pub(super) own_fitness: Cell<Fitness>,
     pub(super) has_diverged: Cell<bool>,
-    saving: Turn,
+    saving: AsyncMutex,
 }
 
 pub(super) struct Core {
@@ -159,7 +159,7 @@ impl Group {
             version: Cell::new(0),
             own_fitness: Cell::default(),
             has_diverged: Cell::new(false),
-            saving: Turn::default(),
+            saving: AsyncMutex::default(),
         });
         group.host.register(&group);
         group.step(|core| group.plan_first_election(core, now, is_fresh));
@@ -173,7 +173,7 @@ impl Group {
 
     /// Once its log is closed, waits until no file is being changed.
     pub async fn close(&self) {
-        self.saving.take().await;
+        self.saving.lock().await;
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -375,7 +375,7 @@ impl Group {
         }
         let (group, is_first) = (self.clone(), core.saved.is_none());
         self.spawn(async move {
-            let _turn = group.saving.take().await;
+            let _turn = group.saving.lock().await;
             if !group.is_open() {
                 return;
             }

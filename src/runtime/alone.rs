@@ -40,7 +40,7 @@ mod tests {
     use std::time::Duration;
 
     use crate::runtime::{Shard, off_shard};
-    use crate::simulation::{Process, World};
+    use crate::testing::simulation::{Process, World};
 
     type Seen = RefCell<Vec<u64>>;
 

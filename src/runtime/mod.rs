@@ -3,10 +3,12 @@
 mod allocator;
 #[cfg(test)]
 mod alone;
+mod async_mutex;
 mod budget;
 mod deadlines;
 mod file_system;
 mod launch;
+mod log_limiter;
 mod mesh;
 mod metrics;
 mod net;
@@ -15,16 +17,16 @@ mod scheduler;
 mod shard;
 mod signal;
 mod stall;
-mod throttle;
-mod turn;
 mod wait;
 
 pub use allocator::Allocator;
+pub use async_mutex::AsyncMutex;
 pub use budget::{Budget, Reservation};
 pub use file_system::FileSystem;
 #[cfg(test)]
 pub use launch::on_shards;
 pub use launch::{allowed_cores, run_shards};
+pub use log_limiter::LogLimiter;
 pub use mesh::Call;
 pub use metrics::{Counter, Histogram, Report};
 pub use net::{Acceptor, Socket, bind};
@@ -32,6 +34,4 @@ pub use process::{hold_stop_signals, raise_open_file_limit, stop_requested};
 pub use scheduler::{Pacer, Scheduler};
 pub use shard::Shard;
 pub use signal::Signal;
-pub use throttle::Throttle;
-pub use turn::Turn;
 pub use wait::{off_shard, within};

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::Throttle;
+use super::LogLimiter;
 
 /// How old a reading of the CPU clock may be when a poll begins. A stall is overstated by less.
 const PRECISION: Duration = Duration::from_millis(1);
@@ -47,7 +47,7 @@ struct Detector {
     /// The innermost poll that is long enough takes the blame.
     has_blamed: Cell<bool>,
     longest: Cell<Duration>,
-    warnings: Throttle,
+    warnings: LogLimiter,
 }
 
 impl Detector {

@@ -13,8 +13,8 @@ use x509_cert::Certificate;
 use x509_cert::der::Decode;
 use x509_cert::ext::pkix::{BasicConstraints, SubjectAltName};
 
-use crate::client::{read_certificates, read_identity, remedy, tls_provider};
 use crate::model::{ClientCertificates, TlsFiles};
+use crate::tls::{read_certificates, read_identity, remedy, tls_provider};
 
 /// Sessions are never resumed: rustls keeps them behind a lock that all shards would share.
 pub struct TlsIdentity {

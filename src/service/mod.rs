@@ -31,7 +31,7 @@ pub use self::produce::{ProduceOptions, RequestMemory};
 pub use self::topics::{NewPartitions, NewTopic, TopicSelector};
 use crate::cluster::Cluster;
 use crate::model::{ApiError, BrokerConfig, ErrorCode};
-use crate::runtime::{Counter, Report, Shard, Turn};
+use crate::runtime::{AsyncMutex, Counter, Report, Shard};
 use crate::security::Audit;
 
 /// Every shard has one, which its front ends share. An operation runs on its caller's shard.
@@ -42,7 +42,7 @@ pub struct Service {
     audit: Audit,
     denials: Counter,
     /// Held while a large batch is checked on a thread of its own.
-    checking: Turn,
+    checking: AsyncMutex,
 }
 
 impl Service {
@@ -54,7 +54,7 @@ impl Service {
             config,
             audit: Audit::default(),
             denials: Counter::default(),
-            checking: Turn::default(),
+            checking: AsyncMutex::default(),
         });
         let this = service.clone();
         let report = move || std::future::ready(this.report());

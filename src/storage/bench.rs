@@ -6,7 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use super::{Frame, FrameHeader, Log, StorageError, Store};
-use crate::simulation::{Drive, Executor, Process};
+use crate::testing::simulation::{Drive, Executor, Process};
 
 const ROOT: &str = "/data/partitions";
 pub const DIR: &str = "/data/partitions/log";

@@ -14,7 +14,7 @@ use glommio::GlommioError;
 use glommio::io::{BufferedFile, Directory, DmaFile, OpenOptions};
 
 use super::disk::{Access, Aligned, BLOCK, Disk, File, Io};
-use super::lent;
+use super::foreign_buffer;
 
 /// A read of this size is not copied.
 const LENT_BYTES: usize = 128 << 10;
@@ -112,10 +112,10 @@ impl File for DmaFile {
             let blocks = (skip + length).next_multiple_of(BLOCK);
             let read = self.read_at_aligned(position - skip as u64, blocks).await;
             let read = read.map_err(plain)?;
-            lent::collect();
+            foreign_buffer::collect();
             if read.len() >= LENT_BYTES {
                 let wanted = skip..read.len().min(skip + length);
-                return Ok(lent::lend(read).slice(wanted));
+                return Ok(foreign_buffer::lend(read).slice(wanted));
             }
             let wanted = read.get(skip..read.len().min(skip + length));
             Ok(Bytes::copy_from_slice(wanted.unwrap_or_default()))
@@ -123,7 +123,7 @@ impl File for DmaFile {
     }
 
     fn write(&self, position: u64, buffer: Aligned) -> Io<'_, Bytes> {
-        lent::collect();
+        foreign_buffer::collect();
         Box::pin(buffer.lend(move |memory| async move {
             let length = memory.len();
             match self.write_rc_at(memory, position).await.map_err(plain)? {

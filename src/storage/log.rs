@@ -15,7 +15,7 @@ use super::segment::SegmentId;
 use super::writer::Writer;
 use super::{Frame, FrameHeader, Segment, StorageError, Store};
 use crate::model::{LeaderEpoch, LogIndex, Offset};
-use crate::runtime::{Signal, Turn};
+use crate::runtime::{AsyncMutex, Signal};
 
 /// A write takes no more frames once it is this large.
 const MAX_WRITE_BYTES: usize = 4 << 20;
@@ -55,9 +55,9 @@ pub struct Log {
     pub(super) state: RefCell<State>,
     /// Notified when entries become durable, and when the log fails or closes.
     pub progress: Signal,
-    pub(super) writing: Turn,
+    pub(super) writing: AsyncMutex,
     /// For a search that holds a copy of the list of segments.
-    pub searching: Turn,
+    pub searching: AsyncMutex,
     segment_bytes: Cell<u64>,
     /// What its shard's memory counts for it.
     pub(super) charged_segments: Cell<Option<usize>>,
@@ -115,8 +115,8 @@ impl Log {
             dir,
             state: RefCell::new(state),
             progress: Signal::default(),
-            writing: Turn::default(),
-            searching: Turn::default(),
+            writing: AsyncMutex::default(),
+            searching: AsyncMutex::default(),
             segment_bytes: Cell::new(MAX_SEGMENT_BYTES),
             charged_segments: Cell::new(None),
         });
@@ -203,7 +203,7 @@ impl Log {
 
     async fn flush(self: Rc<Self>) {
         while !self.state.borrow().queue.is_empty() {
-            let _turn = self.writing.take().await;
+            let _turn = self.writing.lock().await;
             let _room = self.store.memory.writes.reserve(WRITE_BYTES).await;
             // Boxed, so that a log that waits for room holds little.
             match Box::pin(self.write_queued()).await {
@@ -319,7 +319,7 @@ impl Log {
 
     /// Takes the turn to write, once no file is being changed outside it.
     pub(super) async fn quiet(&self) -> impl Drop {
-        let turn = self.writing.take().await;
+        let turn = self.writing.lock().await;
         let is_quiet = || (self.state.borrow().finishing == 0).then_some(());
         self.progress.until(is_quiet).await;
         turn
@@ -336,7 +336,7 @@ impl Log {
 
     /// Ends the open segment. The next append starts another.
     pub async fn seal(&self) {
-        let _turn = self.writing.take().await;
+        let _turn = self.writing.lock().await;
         // After a failed write the file may hold more than we know of, which recovery must see.
         if self.failure().is_none() {
             self.state.borrow_mut().last_is_open = false;
@@ -353,7 +353,7 @@ impl Log {
     /// Closes its files, unless they were used since the last call.
     pub async fn rest(&self) {
         if !std::mem::take(&mut self.state.borrow_mut().was_used) {
-            let _turn = self.writing.take().await;
+            let _turn = self.writing.lock().await;
             self.release_files().await;
         }
     }

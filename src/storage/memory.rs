@@ -115,8 +115,8 @@ impl Drop for Log {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simulation::World;
     use crate::storage::bench::{Bench, DIR};
+    use crate::testing::simulation::World;
 
     #[test]
     fn the_cache_gives_way_to_open_logs_and_gets_their_memory_back() {

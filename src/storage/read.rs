@@ -151,7 +151,7 @@ impl Log {
     ) -> Result<(Frames, u64), StorageError> {
         self.note_use(segment);
         let want_bytes = want_bytes.min(self.store.memory.read_bytes());
-        let _turn = segment.loading.take().await;
+        let _turn = segment.loading.lock().await;
         if let Some(found) = segment.chunks.borrow().find(seek) {
             return Ok(found);
         }
@@ -189,7 +189,7 @@ impl Log {
         let store = self.store.clone();
         store.reads_ahead.update(|count| count + 1);
         self.store.scheduler.spawn(Box::pin(async move {
-            let _turn = segment.loading.take().await;
+            let _turn = segment.loading.lock().await;
             let stretches = segment.stretches.borrow().clone();
             if let Some(stretches) = stretches.filter(|_| is_missing(&segment, position)) {
                 let range = extent(&segment, &stretches, position, store.memory.read_bytes());

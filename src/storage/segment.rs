@@ -10,7 +10,7 @@ use super::cache::Chunks;
 use super::scan::Scanner;
 use super::{Access, File, Frames, StorageError, Store, blob};
 use crate::model::{LogIndex, Offset};
-use crate::runtime::Turn;
+use crate::runtime::AsyncMutex;
 
 pub const MAGIC: blob::Magic = b"whit-seg";
 const INDEX_MAGIC: blob::Magic = b"whit-idx";
@@ -188,7 +188,7 @@ pub struct Segment {
     pub(super) file: RefCell<Option<Rc<dyn File>>>,
     pub(super) chunks: RefCell<Chunks>,
     /// Readers take turns at the disk, so that none reads what another is just bringing in.
-    pub(super) loading: Turn,
+    pub(super) loading: AsyncMutex,
     /// Set once it has left its log. Its file may then go at any time.
     pub(super) retired: Cell<bool>,
 }
@@ -203,7 +203,7 @@ impl Segment {
             stretches: RefCell::new(stretches.map(Rc::new)),
             file: RefCell::default(),
             chunks: RefCell::default(),
-            loading: Turn::default(),
+            loading: AsyncMutex::default(),
             retired: Cell::new(false),
         })
     }

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use super::background_throttle::Traffic;
 use super::cache::Cache;
-use super::courtesy::Traffic;
 use super::memory::Memory;
 use super::{Access, Context, Disk, File, StorageError};
 use crate::model::FormatLevel;

@@ -68,8 +68,8 @@ mod tests {
 
     use super::*;
     use crate::model::LogIndex;
-    use crate::simulation::World;
     use crate::storage::bench::{Bench, DIR};
+    use crate::testing::simulation::World;
 
     fn is_damaged(opened: Result<Rc<Log>, StorageError>) -> bool {
         matches!(opened, Err(StorageError::Damaged { .. }))

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::listeners::{parse_address, parse_host};
-use crate::cli::lists::{List, all, list_of};
-use crate::cli::units::parse_size;
 use crate::model::{ClusterConfig, Endpoint, NodeId, TlsFiles};
+use crate::tools::lists::{List, all, list_of};
+use crate::tools::units::parse_size;
 
 #[derive(clap::Args)]
 pub struct ClusterSettings {

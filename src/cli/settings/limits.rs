@@ -3,8 +3,8 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use crate::cli::units::{format_size, has_capital_m, parse_duration, parse_size};
 use crate::model::Limits;
+use crate::tools::units::{format_size, has_capital_m, parse_duration, parse_size};
 
 #[derive(clap::Args)]
 pub struct LimitSettings {

@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::cli::lists::{List, all, list_of};
 use crate::model::{Endpoint, Listener};
+use crate::tools::lists::{List, all, list_of};
 
 #[derive(clap::Args)]
 pub struct ListenerSettings {

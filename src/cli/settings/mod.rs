@@ -20,45 +20,14 @@ use anyhow::{Context, Result, ensure};
 use clap::ArgAction;
 use clap::builder::BoolishValueParser;
 
-use super::host::{CpuSet, Host};
-use super::lists::{List, all};
 use super::logging::{LogFormat, parse_filter};
-use super::units::{format_size, has_capital_m, parse_duration, parse_size};
 use crate::model::{BrokerConfig, TopicConfig};
+use crate::tools::host::{CpuSet, Host};
+use crate::tools::lists::{List, all};
+use crate::tools::placement::Placement;
+use crate::tools::units::{format_size, has_capital_m, parse_duration, parse_size};
 
 pub use layers::layered;
-
-/// The settings that `check` and `tune` share with `serve`.
-#[derive(clap::Args)]
-pub struct Placement {
-    /// A TOML file of settings
-    #[arg(long, short, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Where records and metadata are stored
-    #[arg(long, value_name = "DIR", default_value = "whittle-data")]
-    pub data_dir: PathBuf,
-    /// The CPUs for shards, such as 2-15. The rest are left for interrupts [default: all allowed]
-    #[arg(long, value_name = "LIST")]
-    pub cpus: Option<CpuSet>,
-}
-
-/// What `check` and `tune` look at.
-#[derive(clap::Args)]
-pub struct Inspection {
-    #[command(flatten)]
-    pub placement: Placement,
-    /// Where the host's root is mounted, when this runs in a container
-    #[arg(long, value_name = "DIR", default_value = "/")]
-    sysroot: PathBuf,
-}
-
-impl Inspection {
-    pub fn host(&self) -> Result<Host> {
-        let root = self.sysroot.canonicalize();
-        root.map(Host::at)
-            .with_context(|| format!("cannot open --sysroot {:?}", self.sysroot))
-    }
-}
 
 const MIN_MEMORY_BYTES: u64 = 64 << 20;
 

@@ -9,10 +9,10 @@ use clap::{ArgAction, ValueEnum};
 
 use super::limits::parse_timeout;
 use super::super_users;
-use crate::cli::lists::{List, all, list_of};
 use crate::model::{
     ClientCertificates, Listener, Mechanism, Password, SecurityConfig, TextFile, TlsFiles,
 };
+use crate::tools::lists::{List, all, list_of};
 
 #[derive(clap::Args)]
 pub struct SecuritySettings {

@@ -1,6 +1,6 @@
 //! The list of super users. Semicolons part it, since a certificate's subject has commas.
 
-use crate::cli::lists::List;
+use crate::tools::lists::List;
 
 pub fn parse(text: &str) -> Result<List<String>, String> {
     let mut principals = Vec::new();

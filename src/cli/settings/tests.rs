@@ -3,8 +3,8 @@ use std::time::Duration;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use super::*;
-use crate::cli::host::fake::FakeHost;
 use crate::model::Limits;
+use crate::tools::host::fake::FakeHost;
 
 #[derive(Parser)]
 #[command(args_override_self = true)]

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use super::{Clock, Setback, sweep};
+use super::{Clock, JobError, sweep};
 use crate::lifetime::{Cleaning, Digest, DigestMap};
 use crate::model::{LogConfig, Offset};
 use crate::partition::Partition;
@@ -79,12 +79,12 @@ impl Partition {
         }
         let enough = (clean_bytes + dirty_bytes) as f64 * config.min_cleanable_dirty_ratio;
         // A pass that memory cut short goes on, whatever the ratio has become.
-        let is_cut_short = start < self.upkeep.compaction_goal.get();
+        let is_cut_short = start < self.schedule.compaction_goal.get();
         (end > start && (is_overdue || is_cut_short || dirty_bytes as f64 >= enough))
             .then_some(start..end)
     }
 
-    pub(super) async fn compact(&self, dirty: Range<Offset>) -> Result<(), Setback> {
+    pub(super) async fn compact(&self, dirty: Range<Offset>) -> Result<(), JobError> {
         let memory = self.shared.key_memory.reserve_map();
         let mut pass = Pass {
             partition: self,
@@ -93,8 +93,8 @@ impl Partition {
             found_count: 0,
             generation: self.sequencer.borrow().generation,
         };
-        if dirty.start >= self.upkeep.compaction_goal.get() {
-            self.upkeep.compaction_goal.set(dirty.end);
+        if dirty.start >= self.schedule.compaction_goal.get() {
+            self.schedule.compaction_goal.set(dirty.end);
         }
         let reached = pass.map_dirty(dirty.clone(), memory.size_bytes()).await?;
         pass.sift_clean(Offset(0)..dirty.start).await?;
@@ -112,7 +112,7 @@ impl Pass<'_> {
         &mut self,
         dirty: Range<Offset>,
         limit_bytes: usize,
-    ) -> Result<Offset, Setback> {
+    ) -> Result<Offset, JobError> {
         let partition = self.partition;
         let seed = partition.state.borrow().lifetimes.seed();
         let mut walk = partition.walk(dirty.clone(), usize::MAX);
@@ -162,7 +162,7 @@ impl Pass<'_> {
     }
 
     /// Ends the clean records that the map supersedes, and old control records that have no data left.
-    async fn sift_clean(&mut self, clean: Range<Offset>) -> Result<(), Setback> {
+    async fn sift_clean(&mut self, clean: Range<Offset>) -> Result<(), JobError> {
         let partition = self.partition;
         let horizon_ms = partition
             .clock()
@@ -207,19 +207,19 @@ impl Pass<'_> {
         self.found_count += u64::from(self.found.ended.insert(offset));
     }
 
-    async fn append_if_large(&mut self) -> Result<(), Setback> {
+    async fn append_if_large(&mut self) -> Result<(), JobError> {
         if self.found_count >= ENDED_PER_COMMAND {
             self.append().await?;
         }
         Ok(())
     }
 
-    async fn append(&mut self) -> Result<(), Setback> {
+    async fn append(&mut self) -> Result<(), JobError> {
         let (partition, config) = (self.partition, self.partition.config());
         partition.writing_epoch()?;
         let generation = partition.sequencer.borrow().generation;
         if !partition.is_compacted(&config) || generation != self.generation {
-            return Err(Setback::Refused);
+            return Err(JobError::Refused);
         }
         let mut found = std::mem::take(&mut self.found);
         found.ended.shrink();
@@ -234,7 +234,7 @@ impl Pass<'_> {
                 lag_ms => lag_ms.max(sweep::PATIENCE_MS),
             };
             partition
-                .upkeep
+                .schedule
                 .note_ending(partition.clock().now_ms.saturating_sub(waited_ms));
         }
         Ok(())

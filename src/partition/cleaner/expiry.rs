@@ -1,6 +1,6 @@
 //! What time ends: retention, the compaction lag, tombstones and idle producers.
 
-use super::{Clock, Setback, TICK};
+use super::{Clock, JobError, TICK};
 use crate::lifetime::Rules;
 use crate::model::{ApiError, LogConfig, Offset};
 use crate::partition::Partition;
@@ -30,7 +30,7 @@ impl Partition {
                 | self.is_search_due(Search::Tombstones, &config, clock))
     }
 
-    pub(super) async fn expire(&self, clock: &mut Clock) -> Result<(), Setback> {
+    pub(super) async fn expire(&self, clock: &mut Clock) -> Result<(), JobError> {
         let config = self.config();
         if self.writing_epoch().is_err() {
             return Ok(());
@@ -42,11 +42,11 @@ impl Partition {
             self.command(command).await?;
         }
         if self.is_search_due(Search::Mature, &config, clock) {
-            self.upkeep.search_at[Search::Mature as usize].set(clock.uptime + TICK);
+            self.schedule.search_at[Search::Mature as usize].set(clock.uptime + TICK);
             self.mature().await?;
         }
         if self.is_search_due(Search::Tombstones, &config, clock) {
-            self.upkeep.search_at[Search::Tombstones as usize].set(clock.uptime + TICK);
+            self.schedule.search_at[Search::Tombstones as usize].set(clock.uptime + TICK);
             let horizon_ms = clock.now_ms.saturating_sub(config.delete_retention_ms);
             let below = self.log.offset_after_time(horizon_ms).await?;
             let first = self.state.borrow().lifetimes.first_tombstone();
@@ -96,7 +96,7 @@ impl Partition {
             return false;
         };
         let since_ms = self.log.appended_no_sooner_than(oldest);
-        let search_at = self.upkeep.search_at[search as usize].get();
+        let search_at = self.schedule.search_at[search as usize].get();
         clock.has_passed(since_ms, wait_ms) && clock.has_reached(search_at)
     }
 

@@ -28,7 +28,7 @@ const REST: Duration = Duration::from_secs(30);
 
 /// Kinds of work. Each has its own queue, so that a long job holds up no deadline of another kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Chore {
+pub enum Job {
     /// Short jobs: sealing, retention and other expiry, checkpoints, closing files.
     Tend,
     Sweep,
@@ -36,13 +36,13 @@ pub enum Chore {
     MergeKeys,
 }
 
-impl Chore {
+impl Job {
     const ALL: [Self; 4] = [Self::Tend, Self::Sweep, Self::Compact, Self::MergeKeys];
 }
 
 /// One partition's notes on its background work. A `Duration` is an uptime.
 #[derive(Default)]
-pub struct Upkeep {
+pub struct Schedule {
     clock: LogClock,
     /// Nothing is due before this, unless the partition changes.
     next_look: Cell<Duration>,
@@ -57,7 +57,7 @@ pub struct Upkeep {
     retry_at: [Cell<Duration>; 4],
 }
 
-impl Upkeep {
+impl Schedule {
     pub fn look_again(&self) {
         self.next_look.set(Duration::ZERO);
     }
@@ -69,19 +69,19 @@ impl Upkeep {
 }
 
 /// Why a chore stopped.
-enum Setback {
+enum JobError {
     Storage(StorageError),
     /// A command was not taken, which its partition has reported already.
     Refused,
 }
 
-impl From<StorageError> for Setback {
+impl From<StorageError> for JobError {
     fn from(error: StorageError) -> Self {
         Self::Storage(error)
     }
 }
 
-impl From<ApiError> for Setback {
+impl From<ApiError> for JobError {
     fn from(_: ApiError) -> Self {
         Self::Refused
     }
@@ -90,61 +90,61 @@ impl From<ApiError> for Setback {
 impl Partition {
     pub(super) fn clock(&self) -> Clock {
         let last_stamp_ms = self.log.accepted().append_time_ms;
-        (self.upkeep.clock).read(&**self.shared.scheduler(), last_stamp_ms)
+        (self.schedule.clock).read(&**self.shared.scheduler(), last_stamp_ms)
     }
 
-    fn is_due(&self, chore: Chore, clock: &mut Clock) -> bool {
-        match chore {
-            Chore::Tend => {
+    fn is_due(&self, job: Job, clock: &mut Clock) -> bool {
+        match job {
+            Job::Tend => {
                 let checkpoint_due = self.checkpoints.due_ms();
-                let rest_due = self.upkeep.rest_at.get();
+                let rest_due = self.schedule.rest_at.get();
                 self.should_seal(clock)
                     | self.is_expiry_due(clock)
                     | self.keys.damage().is_some()
                     | checkpoint_due.is_some_and(|due| clock.has_passed(due, 0))
                     | rest_due.is_some_and(|due| clock.has_reached(due))
             }
-            Chore::Sweep => !self.plan_sweep(clock).is_empty(),
-            Chore::Compact => self.plan_compaction(clock).is_some(),
-            Chore::MergeKeys => self.keys.wants_merge(self.live_key_entries()),
+            Job::Sweep => !self.plan_sweep(clock).is_empty(),
+            Job::Compact => self.plan_compaction(clock).is_some(),
+            Job::MergeKeys => self.keys.wants_merge(self.live_key_entries()),
         }
     }
 
-    async fn run(&self, chore: Chore) -> Result<(), Setback> {
+    async fn run(&self, job: Job) -> Result<(), JobError> {
         self.check_open()?;
         self.review_segments();
         let clock = &mut self.clock();
-        match chore {
-            Chore::Tend => self.tend(clock).await,
-            Chore::Sweep => Ok(self.sweep(self.plan_sweep(clock)).await?),
-            Chore::Compact => match self.plan_compaction(clock) {
+        match job {
+            Job::Tend => self.tend(clock).await,
+            Job::Sweep => Ok(self.sweep(self.plan_sweep(clock)).await?),
+            Job::Compact => match self.plan_compaction(clock) {
                 Some(dirty) => self.compact(dirty).await,
                 None => Ok(()),
             },
-            Chore::MergeKeys => Ok(self.merge_keys().await?),
+            Job::MergeKeys => Ok(self.merge_keys().await?),
         }
     }
 
-    async fn tend(&self, clock: &mut Clock) -> Result<(), Setback> {
+    async fn tend(&self, clock: &mut Clock) -> Result<(), JobError> {
         if self.should_seal(clock) {
             self.log.seal().await;
         }
         if self.keys.damage().is_some() {
-            let _between_entries = self.folding.take().await;
+            let _between_entries = self.folding.lock().await;
             if let Some(damage) = self.keys.damage() {
                 let repaired = self.repair_key_index(damage).await;
                 repaired.inspect_err(|error| self.log.fail(error.clone()))?;
             }
         }
         if self
-            .upkeep
+            .schedule
             .rest_at
             .get()
             .is_some_and(|due| clock.has_reached(due))
         {
             self.log.rest().await;
             let holds_files = self.keys.rest() | self.log.holds_files();
-            self.upkeep
+            self.schedule
                 .rest_at
                 .set(holds_files.then_some(clock.uptime + REST));
         }

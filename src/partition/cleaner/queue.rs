@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use super::{Chore, REST, Setback, TICK};
+use super::{Job, JobError, REST, TICK};
 use crate::partition::Partition;
 use crate::partition::shared::Shared;
 
@@ -16,7 +16,7 @@ const DAMAGE_RETRY: Duration = Duration::from_secs(60);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-struct Lane {
+struct JobQueue {
     waiting: RefCell<VecDeque<Weak<Partition>>>,
     workers: Cell<usize>,
 }
@@ -24,11 +24,11 @@ struct Lane {
 /// Lives on one shard.
 #[derive(Default)]
 pub struct Cleaner {
-    lanes: [Lane; 4],
+    queues: [JobQueue; 4],
     is_spilling: Cell<bool>,
 }
 
-impl Chore {
+impl Job {
     fn max_workers(self) -> usize {
         match self {
             Self::Tend => 4,
@@ -41,52 +41,53 @@ impl Chore {
 impl Cleaner {
     /// Queues what is due on this partition.
     pub fn look_at(self: &Rc<Self>, partition: &Rc<Partition>, uptime: Duration) {
-        let upkeep = &partition.upkeep;
-        if upkeep.rest_at.get().is_none() && partition.log.holds_files() {
-            upkeep.rest_at.set(Some(uptime + REST));
-            upkeep.look_again();
+        let schedule = &partition.schedule;
+        if schedule.rest_at.get().is_none() && partition.log.holds_files() {
+            schedule.rest_at.set(Some(uptime + REST));
+            schedule.look_again();
         }
-        if uptime < upkeep.next_look.get() || partition.check_open().is_err() {
+        if uptime < schedule.next_look.get() || partition.check_open().is_err() {
             return;
         }
         partition.review_segments();
         let state_bytes = partition.state.borrow().size_bytes();
         partition.keys.account_state(state_bytes);
         let mut clock = partition.clock();
-        for chore in Chore::ALL {
-            let (n, lane) = (chore as usize, &self.lanes[chore as usize]);
-            if !upkeep.is_queued[n].get()
-                && clock.has_reached(upkeep.retry_at[n].get())
-                && partition.is_due(chore, &mut clock)
+        for job in Job::ALL {
+            let (n, queue) = (job as usize, &self.queues[job as usize]);
+            if !schedule.is_queued[n].get()
+                && clock.has_reached(schedule.retry_at[n].get())
+                && partition.is_due(job, &mut clock)
             {
-                upkeep.is_queued[n].set(true);
-                lane.waiting
+                schedule.is_queued[n].set(true);
+                queue
+                    .waiting
                     .borrow_mut()
                     .push_back(Rc::downgrade(partition));
-                if lane.workers.get() < chore.max_workers() {
-                    lane.workers.update(|workers| workers + 1);
-                    let work = Box::pin(self.clone().work(chore));
+                if queue.workers.get() < job.max_workers() {
+                    queue.workers.update(|workers| workers + 1);
+                    let work = Box::pin(self.clone().work(job));
                     partition.shared.scheduler().spawn(work);
                 }
             }
         }
-        upkeep
+        schedule
             .next_look
             .set(clock.next_deadline().min(uptime + LONGEST_WAIT));
     }
 
-    async fn work(self: Rc<Self>, chore: Chore) {
-        let (n, lane) = (chore as usize, &self.lanes[chore as usize]);
-        let next = || lane.waiting.borrow_mut().pop_front();
+    async fn work(self: Rc<Self>, job: Job) {
+        let (n, queue) = (job as usize, &self.queues[job as usize]);
+        let next = || queue.waiting.borrow_mut().pop_front();
         while let Some(partition) = next() {
             let Some(partition) = partition.upgrade() else {
                 continue;
             };
             let busy = partition.busy();
-            let wait = match partition.run(chore).await {
+            let wait = match partition.run(job).await {
                 Ok(()) => Duration::ZERO,
-                Err(Setback::Refused) => RETRY,
-                Err(Setback::Storage(error)) => {
+                Err(JobError::Refused) => RETRY,
+                Err(JobError::Storage(error)) => {
                     let is_damage = error.is_damage();
                     partition.complain(error);
                     if is_damage { DAMAGE_RETRY } else { RETRY }
@@ -95,14 +96,14 @@ impl Cleaner {
             drop(busy);
             let uptime = partition.shared.scheduler().uptime();
             // Short jobs wait for the next tick, so that none can spin.
-            let wait = wait.max(TICK / 2 * u32::from(chore == Chore::Tend));
-            partition.upkeep.retry_at[n].set(uptime + wait);
-            partition.upkeep.is_queued[n].set(false);
-            partition.upkeep.look_again();
+            let wait = wait.max(TICK / 2 * u32::from(job == Job::Tend));
+            partition.schedule.retry_at[n].set(uptime + wait);
+            partition.schedule.is_queued[n].set(false);
+            partition.schedule.look_again();
             partition.shared.scheduler().pause().await;
             self.look_at(&partition, uptime);
         }
-        lane.workers.update(|workers| workers - 1);
+        queue.workers.update(|workers| workers - 1);
     }
 
     /// A busy partition keeps its own key table in bounds. This takes memory from the others too.
@@ -124,7 +125,7 @@ impl Cleaner {
         shared.scheduler().spawn(Box::pin(async move {
             for partition in by_size {
                 let _busy = partition.busy();
-                let _between_entries = partition.folding.take().await;
+                let _between_entries = partition.folding.lock().await;
                 if partition.check_open().is_err() || !partition.keys.must_spill() {
                     break;
                 }

@@ -94,7 +94,7 @@ impl Partition {
     /// Starts the clock of each segment that has come to hold an ended record.
     pub(in crate::partition) fn review_segments(&self) {
         let now_ms = self.clock().now_ms;
-        let since_ms = self.upkeep.ended_since_ms.take().unwrap_or(now_ms);
+        let since_ms = self.schedule.ended_since_ms.take().unwrap_or(now_ms);
         // One count clears a whole row of segments, unless something in it has ended.
         for row in self.log.segments().chunks(REVIEWED_AT_ONCE) {
             let (start, end) = (
@@ -132,7 +132,7 @@ impl Partition {
 
     /// The neighbouring segments to rewrite as one, if any are due. They must have been reviewed.
     pub(super) fn plan_sweep(&self, clock: &mut Clock) -> Vec<Load> {
-        if self.catching_up.is_running() {
+        if self.snapshot.is_running() {
             return Vec::new();
         }
         let (config, all) = (self.config.borrow(), self.log.segments());

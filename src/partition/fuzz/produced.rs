@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::Target;
 use crate::lifetime::{DigestSeed, Lifetimes, Marker, Need, Rules, Settling, is_marker_header};
 use crate::model::{Codec, Keep, LogConfig, Offset, PartitionName, TopicConfig};
-use crate::partition::{Intake, Prepared, prepare};
+use crate::partition::{BatchValidator, Prepared, prepare};
 use crate::record::{Batch, BatchBuilder, BatchHeader, Edit, Record};
 use crate::storage::blob;
 
@@ -73,7 +73,7 @@ pub fn batch_of(codec: Codec, records: &[(&str, &[(&str, &str)])]) -> Bytes {
 }
 
 pub fn prepared(batch: Bytes, config: &LogConfig) -> Option<Prepared> {
-    let intake = Intake {
+    let validator = BatchValidator {
         name: &name(),
         partition_count: 1,
         config,
@@ -82,7 +82,7 @@ pub fn prepared(batch: Bytes, config: &LogConfig) -> Option<Prepared> {
         now_ms: 1 << 40,
         max_inflated_bytes: INFLATED_BYTES,
     };
-    prepare(batch, &intake).ok()
+    prepare(batch, &validator).ok()
 }
 
 /// What a consumer would see of each record, less its timestamp and its markers.

@@ -9,7 +9,7 @@ use super::print::{describe, show};
 use crate::model::Offset;
 use crate::partition::Partition;
 use crate::partition::entry::{Command, Entry};
-use crate::partition::intake::markers_of;
+use crate::partition::validate::markers_of;
 use crate::record::MAX_INFLATED_BYTES;
 use crate::storage::StoredFrame;
 

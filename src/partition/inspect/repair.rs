@@ -18,7 +18,7 @@ use crate::partition::state::State;
 use crate::partition::transactions::Position;
 use crate::partition::{Partition, Resources};
 use crate::record::MAX_INFLATED_BYTES;
-use crate::storage::{Frame, FrameHeader, Mending, StorageError, StoredFrame, Survey, Tip, blob};
+use crate::storage::{Frame, FrameHeader, Repair, StorageError, StoredFrame, Survey, Tip, blob};
 
 impl Inspection {
     fn saved_state(&self) -> Option<(State, Runs)> {
@@ -69,7 +69,7 @@ impl Inspection {
         let (mut state, runs) =
             saved.unwrap_or_else(|| (State::new(DigestSeed(random(), random())), Some(Vec::new())));
         let mut copy = Copy {
-            to: Mending::new(&workbench, keeps_indexes.then_some(&survey)),
+            to: Repair::new(&workbench, keeps_indexes.then_some(&survey)),
             settled: state.settled,
             keeps_indexes,
             last_read: LogIndex(0),
@@ -114,7 +114,7 @@ impl Inspection {
 }
 
 struct Copy<'a> {
-    to: Mending<'a>,
+    to: Repair<'a>,
     settled: Position,
     keeps_indexes: bool,
     last_read: LogIndex,

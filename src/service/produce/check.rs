@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{Job, ProduceOptions, RequestMemory};
 use crate::cluster::Topic;
 use crate::model::{ApiError, Codec, ErrorCode};
-use crate::partition::{Intake, MAX_NAMED_RECORDS, Prepared, prepare};
+use crate::partition::{BatchValidator, MAX_NAMED_RECORDS, Prepared, prepare};
 use crate::runtime::off_shard;
 use crate::security::{Operation, Resource};
 use crate::service::{Caller, Service};
@@ -85,7 +85,7 @@ impl<'a, M: RequestMemory> Checker<'a, M> {
         let check_within = |max_inflated_bytes| {
             let (topic, batch) = (topic.clone(), batch.clone());
             move || {
-                let intake = Intake {
+                let validator = BatchValidator {
                     name: &topic.partition_name(index),
                     partition_count: topic.partitions.len(),
                     config: &topic.log_config,
@@ -94,7 +94,7 @@ impl<'a, M: RequestMemory> Checker<'a, M> {
                     now_ms,
                     max_inflated_bytes,
                 };
-                prepare(batch, &intake)
+                prepare(batch, &validator)
             }
         };
         // Each further try has more memory, and runs on a thread that the kernel can interrupt.
@@ -110,7 +110,7 @@ impl<'a, M: RequestMemory> Checker<'a, M> {
         let mut outcome = match on_shard {
             Some(outcome) if !needs_more(&outcome, first_limit) => outcome,
             _ => {
-                let _turn = service.checking.take().await;
+                let _turn = service.checking.lock().await;
                 check_off_shard(check_within(of_shard)).await
             }
         };

@@ -1,0 +1,102 @@
+//! The part of a fetch that runs on the partitions' shard.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_util::future::select_all;
+
+use super::Outcome;
+use crate::kafka::Server;
+use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionKey};
+use crate::partition::{FetchQuery, Fetched, Partition, Partitions, Watermarks};
+use crate::runtime::Pacer;
+
+/// An ordinary fetch has fewer, and is never interrupted.
+const ASKS_PER_SLICE: usize = 256;
+
+/// What is asked of one partition.
+pub struct Ask {
+    pub key: PartitionKey,
+    pub offset: Offset,
+    pub max_bytes: usize,
+    pub leader_epoch: i32,
+}
+
+/// What is asked of one shard.
+pub struct Order {
+    pub asks: Arc<[Ask]>,
+    /// The first partition with records may pass it by one batch.
+    pub max_bytes: usize,
+    /// The ask to start at, going round.
+    pub first: usize,
+    pub committed_only: bool,
+}
+
+/// Compares the epoch that a client knows, unless that is -1, with the leader's.
+pub fn check_leader_epoch(partition: &Partition, known: i32) -> Result<LeaderEpoch, ApiError> {
+    let epoch = partition.leader_epoch()?;
+    let code = match known {
+        _ if known < 0 || known == epoch.0 => return Ok(epoch),
+        _ if known < epoch.0 => ErrorCode::FencedLeaderEpoch,
+        _ => ErrorCode::UnknownLeaderEpoch,
+    };
+    let message = format!("The leader's epoch is {epoch}, not {known}");
+    Err(ApiError::new(code, message))
+}
+
+pub fn nothing(marks: Watermarks) -> Fetched {
+    Fetched {
+        marks,
+        ..Fetched::default()
+    }
+}
+
+/// Gives an outcome for each ask, in their order.
+pub async fn read(server: Rc<Server>, order: Order) -> Vec<Outcome> {
+    let (partitions, mut pacer) = (
+        server.shard.service::<Partitions>(),
+        Pacer::new(server.scheduler()),
+    );
+    let (before, after) = order.asks.split_at(order.first % order.asks.len());
+    let (mut outcomes, mut total) = (Vec::with_capacity(order.asks.len()), 0);
+    for ask in after.iter().chain(before) {
+        let query = FetchQuery {
+            offset: ask.offset,
+            max_bytes: ask.max_bytes.min(order.max_bytes.saturating_sub(total)),
+            at_least_one: total == 0,
+            committed_only: order.committed_only,
+        };
+        let outcome = read_one(&partitions, ask, query).await;
+        total += outcome.as_ref().map_or(0, |fetched| fetched.size_bytes);
+        outcomes.push(outcome);
+        if outcomes.len() % ASKS_PER_SLICE == 0 {
+            pacer.pace().await;
+        }
+    }
+    outcomes.rotate_right(before.len());
+    outcomes
+}
+
+async fn read_one(partitions: &Partitions, ask: &Ask, query: FetchQuery) -> Outcome {
+    let partition = partitions.get(ask.key)?;
+    check_leader_epoch(&partition, ask.leader_epoch)?;
+    partition.fetch(query).await
+}
+
+/// Waits until a partition fails, or its consumer could read past the `seen` end.
+pub async fn await_change(partitions: &Partitions, order: &Order, seen: Vec<Offset>) {
+    let waits = order.asks.iter().zip(seen).map(|(ask, seen)| {
+        Box::pin(async move {
+            let Ok(partition) = partitions.get(ask.key) else {
+                return;
+            };
+            let is_changed = || {
+                check_leader_epoch(&partition, ask.leader_epoch).is_err()
+                    || partition.marks().limit(order.committed_only) != seen
+            };
+            let changed = partition.changed();
+            changed.until(|| is_changed().then_some(())).await;
+        })
+    });
+    select_all(waits).await;
+}

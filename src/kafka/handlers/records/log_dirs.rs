@@ -1,0 +1,131 @@
+//! What partitions hold: DescribeLogDirs, DescribePartitions, and the config that older commands read.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult as Entry;
+use kafka_protocol::messages::describe_log_dirs_response::{
+    DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
+};
+use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, TopicName};
+use serde_json::json;
+
+use crate::kafka::handlers::configs::describe_configs::{source_code, type_code};
+use crate::kafka::{Context, text};
+use crate::model::{ApiError, ConfigSource, Kind};
+use crate::protocol::{DescribePartitionsRequest, DescribePartitionsResponse, PartitionReport};
+use crate::runtime::FileSystem;
+use crate::service::LedPartition;
+
+/// DescribeConfigs reports it only when it is asked for by name.
+pub const PARTITIONS_CONFIG: &str = "whittle.partitions";
+/// The longest string of the versions before 4.
+const MAX_VALUE_BYTES: usize = i16::MAX as usize;
+
+pub async fn describe_log_dirs(
+    context: &Context,
+    request: DescribeLogDirsRequest,
+) -> DescribeLogDirsResponse {
+    let response = DescribeLogDirsResponse::default();
+    let mut asked: BTreeMap<&str, BTreeSet<i32>> = BTreeMap::new();
+    for topic in request.topics.iter().flatten() {
+        let indexes = asked.entry(&topic.topic).or_default();
+        indexes.extend(&topic.partitions);
+    }
+    let is_asked = |topic: &str, index| {
+        let indexes = asked.get(topic);
+        request.topics.is_none() || indexes.is_some_and(|indexes| indexes.contains(&index))
+    };
+    let sizes = match context
+        .service()
+        .replica_sizes(&context.caller, is_asked)
+        .await
+    {
+        Ok(sizes) => sizes,
+        Err(error) => return response.with_error_code(context.refuse(&error)),
+    };
+    let topics = sizes.into_iter().map(|(name, sizes)| {
+        let partitions = sizes.into_iter().map(|(index, size_bytes)| {
+            DescribeLogDirsPartition::default()
+                .with_partition_index(index)
+                .with_partition_size(size_bytes as i64)
+        });
+        DescribeLogDirsTopic::default()
+            .with_name(TopicName(text(&name)))
+            .with_partitions(partitions.collect())
+    });
+    let data_dir = &context.server.config.data_dir;
+    let mut result = DescribeLogDirsResult::default()
+        .with_log_dir(text(&data_dir.to_string_lossy()))
+        .with_topics(topics.collect());
+    if let Ok(file_system) = FileSystem::of(data_dir) {
+        result.total_bytes = file_system.total_bytes as i64;
+        result.usable_bytes = file_system.usable_bytes as i64;
+    }
+    response.with_results(vec![result])
+}
+
+pub async fn describe_partitions(
+    context: &Context,
+    request: DescribePartitionsRequest,
+) -> DescribePartitionsResponse {
+    let outcome = reports(context, &request.topic).await;
+    let (error_code, message) = context.status(&outcome);
+    DescribePartitionsResponse {
+        error_code,
+        error_message: message.map(|it| it.to_string()),
+        partitions: outcome.unwrap_or_default(),
+    }
+}
+
+async fn reports(context: &Context, topic: &str) -> Result<Vec<PartitionReport>, ApiError> {
+    let led = context
+        .service()
+        .describe_partitions(&context.caller, topic)
+        .await?;
+    let report = |LedPartition {
+                      index,
+                      shard,
+                      status,
+                  }| PartitionReport {
+        partition: index,
+        shard: shard.0 as u64,
+        log_start: status.marks.log_start.0,
+        high_watermark: status.marks.high_watermark.0,
+        log_end: status.marks.log_end.0,
+        live_records: status.live_records,
+        ended_records: status.ended_records,
+        size_bytes: status.size_bytes,
+        backlog_bytes: status.backlog_bytes,
+    };
+    Ok(context.collect(led.into_iter().map(report)).await)
+}
+
+/// A JSON array with an object for each partition that this node leads. If it would be too long for one
+/// value, it is several arrays, in `whittle.partitions.0` and on.
+pub async fn partition_entries(context: &Context, topic: &str) -> Result<Vec<Entry>, ApiError> {
+    let mut arrays = vec![String::new()];
+    for report in reports(context, topic).await? {
+        let row = json!(report).to_string();
+        match arrays.last_mut() {
+            Some(rows) if rows.is_empty() => *rows = row,
+            Some(rows) if rows.len() + row.len() + "[,]".len() <= MAX_VALUE_BYTES => {
+                rows.extend([",", &row]);
+            }
+            _ => arrays.push(row),
+        }
+    }
+    let entries = arrays.iter().enumerate().map(|(n, rows)| {
+        let name = match arrays.len() {
+            1 => PARTITIONS_CONFIG.to_owned(),
+            _ => format!("{PARTITIONS_CONFIG}.{n}"),
+        };
+        Entry::default()
+            .with_name(name.into())
+            .with_value(Some(format!("[{rows}]").into()))
+            .with_read_only(true)
+            .with_config_source(source_code(ConfigSource::Default))
+            .with_config_type(type_code(Kind::Text))
+            .with_documentation(None)
+    });
+    Ok(entries.collect())
+}

@@ -1,0 +1,4 @@
+//! The APIs of users and ACLs.
+
+pub mod acls;
+pub mod users;

@@ -1,0 +1,198 @@
+//! Answers the pulls of replicas that catch up.
+//!
+//! No sweep waits while parts are copied. After the last, sweeps wait a moment for the replica to
+//! open again, or a short deadline for erasure could put it behind the next sweep for ever.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{End, GLANCE};
+use crate::model::NodeId;
+use crate::partition::Partition;
+use crate::partition::transactions::Position;
+use crate::replication::{CatchUp, Cursor, Group};
+use crate::storage::{Frame, StorageError};
+
+pub const PART_BYTES: usize = 512 << 10;
+/// Parts grow to this while they fail to gain on the producers.
+const MAX_PART_BYTES: usize = 4 << 20;
+/// For the read that frames are taken from.
+const READ_BYTES: usize = 1 << 20;
+/// A smaller state needs no memory reserved for it by name.
+const SMALL_STATE_BYTES: usize = 64 << 10;
+/// Sweeps wait this long at most, and after a wait in vain run for twice as long before the next.
+const HOLD: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Serving {
+    pullers: RefCell<BTreeMap<NodeId, Puller>>,
+    holds: Cell<usize>,
+    /// An uptime.
+    no_hold_before: Cell<Duration>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Puller {
+    /// Its latest pull, until that is answered.
+    cursor: Option<Cursor>,
+    /// What the next part needs, if that is more than the usual.
+    part_bytes: usize,
+    state_bytes: usize,
+}
+
+impl Serving {
+    pub fn holds_sweeps(&self) -> bool {
+        self.holds.get() > 0
+    }
+
+    fn with<T>(&self, node: NodeId, change: impl FnOnce(&mut Puller) -> T) -> T {
+        change(self.pullers.borrow_mut().entry(node).or_default())
+    }
+}
+
+/// The memory that a frame takes in a part.
+pub fn cost(frame: &Frame) -> usize {
+    frame.header.size_bytes() + size_of::<Frame>()
+}
+
+impl Partition {
+    pub(super) fn hear_pull(self: &Rc<Self>, group: Rc<Group>, from: NodeId, cursor: Cursor) {
+        let serving = &self.snapshot.serving;
+        if serving.with(from, |it| it.cursor.replace(cursor)).is_some() {
+            return;
+        }
+        let partition = self.clone();
+        self.spawn(async move {
+            if let Err(error) = partition.serve_pull(&group, from, cursor).await {
+                partition.complain(error);
+            }
+            let serving = &partition.snapshot.serving;
+            serving.with(from, |it| it.cursor = None);
+        });
+    }
+
+    async fn serve_pull(
+        self: &Rc<Self>,
+        group: &Rc<Group>,
+        to: NodeId,
+        first_asked: Cursor,
+    ) -> Result<(), StorageError> {
+        let (serving, backlogs) = (&self.snapshot.serving, &group.host().backlogs);
+        let is_backlog = group.is_backlog(to, first_asked.index.next());
+        let puller = serving.with(to, |it| *it);
+        let part_bytes = puller.part_bytes.max(PART_BYTES);
+        let state_bytes = puller.state_bytes.max(SMALL_STATE_BYTES);
+        // The last part is gathered in two goes, and the state is copied once more to be sent.
+        let bytes = 2 * (part_bytes + state_bytes) + READ_BYTES;
+        let reserved = backlogs.reserve_to_send(bytes, is_backlog);
+        let _memory = self.while_open(reserved).await?;
+        let from = serving.with(to, |it| it.cursor).unwrap_or(first_asked);
+        if self.done.get() < from.index.max(from.as_of) {
+            return Ok(());
+        }
+
+        let (mut cursor, mut frames, mut end) = (from, Vec::new(), None);
+        if self
+            .gather_needed(&mut cursor, &mut frames, part_bytes)
+            .await?
+        {
+            let _between_entries = self.folding.lock().await;
+            self.check_open()?;
+            if self
+                .gather_needed(&mut cursor, &mut frames, part_bytes)
+                .await?
+            {
+                end = self.end_within(to, state_bytes);
+            }
+            if end.is_some() {
+                self.hold_sweeps(group.clone(), to);
+            }
+        }
+        let next_bytes = match is_backlog || end.is_some() {
+            true => 0,
+            false => MAX_PART_BYTES.min(2 * part_bytes),
+        };
+        serving.with(to, |it| it.part_bytes = next_bytes);
+        if is_backlog {
+            backlogs.pay(frames.iter().map(|frame| frame.header.size_bytes()).sum());
+        }
+        cursor.as_of = self.state.borrow().applied.index;
+        let part = CatchUp::Part {
+            from,
+            to: cursor,
+            end,
+        };
+        group.send_catch_up(to, part, frames);
+        Ok(())
+    }
+
+    /// The terms and the state, unless the state is larger than this. The next pull then reserves more.
+    fn end_within(&self, to: NodeId, state_bytes: usize) -> Option<End> {
+        let size = postcard::experimental::serialized_size(&*self.state.borrow()).unwrap_or(0);
+        let (serving, fits) = (&self.snapshot.serving, size <= state_bytes);
+        serving.with(to, |it| {
+            it.state_bytes = if fits { 0 } else { size + size / 4 }
+        });
+        fits.then(|| {
+            let (terms, applied) = (self.log.terms(), self.state.borrow().applied.index);
+            let terms = terms.iter().filter(|start| start.index <= applied);
+            (terms.copied().collect(), self.state_to_send())
+        })
+    }
+
+    /// Adds about this many bytes of frames, and says whether it reached the last entry applied.
+    async fn gather_needed(
+        &self,
+        cursor: &mut Cursor,
+        frames: &mut Vec<Frame>,
+        mut room_bytes: usize,
+    ) -> Result<bool, StorageError> {
+        let start = Position {
+            index: cursor.index,
+            offset: cursor.offset,
+        };
+        let end = self.state.borrow().applied;
+        let mut needed = self.needed(start..end);
+        while room_bytes > 0 {
+            let Some(frame) = needed.next().await? else {
+                (cursor.index, cursor.offset) = (end.index, end.offset);
+                return Ok(true);
+            };
+            (cursor.index, cursor.offset) = (frame.header.index, frame.header.end_offset());
+            room_bytes = room_bytes.saturating_sub(cost(&frame));
+            // A slice would keep the whole read alive, with all the ended records around it.
+            frames.push(Frame {
+                header: frame.header,
+                head: Bytes::copy_from_slice(&frame.head),
+                body: Bytes::copy_from_slice(&frame.body),
+            });
+        }
+        Ok(false)
+    }
+
+    /// Until the follower has the entries after its last part, or has had its time.
+    fn hold_sweeps(self: &Rc<Self>, group: Rc<Group>, follower: NodeId) {
+        let (serving, now) = (&self.snapshot.serving, self.shared.scheduler().uptime());
+        if now < serving.no_hold_before.get() {
+            return;
+        }
+        serving.holds.update(|holds| holds + 1);
+        let partition = self.clone();
+        self.spawn(async move {
+            let (serving, shared) = (&partition.snapshot.serving, &partition.shared);
+            while !group.is_keeping_up(follower) && !shared.is_disk_full() {
+                let slept = partition.while_open(shared.scheduler().sleep(GLANCE)).await;
+                if slept.is_err() || shared.scheduler().uptime() >= now + HOLD {
+                    serving.no_hold_before.set(now + 3 * HOLD);
+                    break;
+                }
+            }
+            serving.holds.update(|holds| holds - 1);
+            partition.schedule.look_again();
+        });
+    }
+}

@@ -1,0 +1,264 @@
+//! Checks a produced batch and takes its markers out. This runs on the connection's shard.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+pub(super) use crate::lifetime::markers_of;
+use crate::lifetime::{Marker, MarkerScope, is_marker_header};
+use crate::model::{ApiError, ErrorCode, LogConfig, Offset, PartitionName};
+use crate::record::{Batch, BatchError, BatchHeader, Edit, MAX_INFLATED_BYTES, Record};
+
+/// How many records at fault the answer to a request names, beyond the first of each batch.
+pub const MAX_NAMED_RECORDS: usize = 1000;
+/// Two offsets of middling size, with their tags.
+const STORED_MARKER_BYTES: usize = 12;
+
+/// Where a batch is going, and who sends it.
+pub struct BatchValidator<'a> {
+    pub name: &'a PartitionName,
+    pub partition_count: usize,
+    pub config: &'a LogConfig,
+    pub internal: bool,
+    /// Whether the sender may use markers.
+    pub may_delete: bool,
+    pub now_ms: i64,
+    pub max_inflated_bytes: usize,
+}
+
+/// A batch as it will be stored, but for its offset and epoch.
+#[derive(Clone)]
+pub struct Prepared {
+    pub(super) batch: Batch,
+    /// In the order of their records.
+    pub(super) markers: Option<Arc<[Marker]>>,
+    /// Records that are acceptable only if they turn out to delete themselves.
+    pub(super) keyless: Vec<u32>,
+    /// Whether an earlier batch of its producer may be missing, so that it cannot be the first here.
+    pub is_follower: bool,
+}
+
+impl Prepared {
+    pub fn header(&self) -> &BatchHeader {
+        &self.batch.header
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.batch.bytes.len()
+    }
+
+    pub fn markers(&self) -> &[Marker] {
+        self.markers.as_deref().unwrap_or_default()
+    }
+
+    /// Its markers, uncopied, if it has any.
+    pub fn shared_markers(&self) -> Option<Arc<[Marker]>> {
+        self.markers.clone()
+    }
+
+    /// About what it takes in the log.
+    pub(super) fn stored_bytes(&self) -> usize {
+        self.size_bytes() + self.markers().len() * STORED_MARKER_BYTES
+    }
+
+    /// The memory that it takes until it is durable. Its markers are there twice by then.
+    pub fn held_bytes(&self) -> usize {
+        self.size_bytes() + 2 * size_of_val(self.markers()) + size_of_val(&self.keyless[..])
+    }
+
+    /// A batch that the broker made itself.
+    pub(super) fn own(bytes: Result<Bytes, BatchError>) -> Result<Self, ApiError> {
+        Ok(Self {
+            batch: bytes.and_then(Batch::parse).map_err(refusal)?,
+            markers: None,
+            keyless: Vec::new(),
+            is_follower: false,
+        })
+    }
+
+    /// Checks what depends on where the batch lands.
+    pub(super) fn check_at(&self, base: Offset, name: &PartitionName) -> Result<(), ApiError> {
+        self.markers()
+            .iter()
+            .try_for_each(|m| m.check(base, name))?;
+        let is_command = |record: u32| {
+            let own = base + i64::from(record);
+            let markers = markers_of(self.markers(), record);
+            markers.iter().any(|marker| marker.deletes_carrier(own))
+        };
+        match self.keyless.iter().find(|&&record| !is_command(record)) {
+            Some(&record) => Err(needs_key(name, record)),
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, ApiError> {
+    let config = validator.config;
+    check_size(bytes.len(), validator)?;
+    let mut batch = Batch::parse(bytes).map_err(refusal)?;
+    batch.verify_crc().map_err(refusal)?;
+    check_header(&batch.header)?;
+    // Only the broker may say that the records' own timestamps do not count.
+    let sent = batch.header;
+    batch.header.log_append_time = false;
+    batch.header.base_offset = Offset(0);
+    let limit = validator.max_inflated_bytes.min(MAX_INFLATED_BYTES);
+    let records = batch.produced_records(limit).map_err(refusal)?;
+
+    let scope = MarkerScope {
+        name: validator.name,
+        partition_count: validator.partition_count,
+        forbidden: match () {
+            () if validator.internal => Some("an internal topic takes no markers"),
+            () if !config.markers_enabled => Some("whittle.markers.enable is false"),
+            () => None,
+        },
+    };
+    let (mut markers, mut keyless) = (Vec::new(), Vec::new());
+    let mut max_timestamp = i64::MIN;
+    let mut take = |record: &Record, index| {
+        check_record(record, index, validator)?;
+        max_timestamp = max_timestamp.max(record.timestamp);
+        let known = markers.len();
+        Marker::collect(record, index, &scope, &mut markers)?;
+        if config.compact && record.key.is_none() {
+            if markers.len() == known {
+                return Err(needs_key(validator.name, index));
+            }
+            keyless.push(index);
+        }
+        Ok(())
+    };
+    // Clients tell the records at fault from those that only shared their batch.
+    let mut fault: Option<ApiError> = None;
+    for (index, record) in (0..).zip(records.iter()) {
+        let Err(error) = take(&record.map_err(refusal)?, index) else {
+            continue;
+        };
+        match &mut fault {
+            None => fault = Some(error),
+            Some(first) if first.records.len() < MAX_NAMED_RECORDS => {
+                first.records.push(index as i32);
+            }
+            Some(_) => break,
+        }
+    }
+    fault.map_or(Ok(()), Err)?;
+    if let Some(marker) = markers.first().filter(|_| !validator.may_delete) {
+        let message = format!(
+            "{marker}: a marker needs DELETE on {}",
+            validator.name.topic
+        );
+        return Err(ApiError::new(ErrorCode::TopicAuthorizationFailed, message));
+    }
+
+    let codec = config.compression.unwrap_or(sent.codec);
+    let mut stored = sent;
+    if !markers.is_empty() || codec != sent.codec {
+        let edit = |record: &Record| match record.headers().any(|(n, _)| is_marker_header(n)) {
+            true => Edit::DropHeaders(is_marker_header),
+            false => Edit::Keep,
+        };
+        batch = records
+            .rewrite(codec, edit)
+            .map_err(refusal)?
+            .unwrap_or(batch);
+        stored = batch.header;
+        if codec != sent.codec {
+            check_size(batch.bytes.len(), validator)?;
+        }
+    }
+    let stamp = config.log_append_time.then_some(validator.now_ms);
+    let wanted = BatchHeader {
+        log_append_time: stamp.is_some(),
+        max_timestamp: stamp.unwrap_or(max_timestamp),
+        ..stored
+    };
+    if wanted != stored {
+        batch = batch.with_header(wanted).map_err(refusal)?;
+    }
+    Ok(Prepared {
+        batch,
+        markers: (!markers.is_empty()).then(|| markers.into()),
+        keyless,
+        is_follower: false,
+    })
+}
+
+fn check_size(size: usize, validator: &BatchValidator) -> Result<(), ApiError> {
+    let (name, limit) = (validator.name, validator.config.max_message_bytes);
+    if size > limit {
+        let message =
+            format!("the batch has {size} bytes, and max.message.bytes of {name} is {limit}");
+        return Err(ApiError::new(ErrorCode::MessageTooLarge, message));
+    }
+    if size as u64 > validator.config.segment_bytes {
+        let message = format!("the batch has {size} bytes, more than segment.bytes of {name}");
+        return Err(ApiError::new(ErrorCode::RecordListTooLarge, message));
+    }
+    Ok(())
+}
+
+fn check_header(header: &BatchHeader) -> Result<(), ApiError> {
+    let has_producer = header.producer().is_some();
+    let cause = match () {
+        () if header.control => "only the broker may write control records",
+        () if header.record_count < 1 => "the batch holds no record",
+        () if header.last_offset_delta != header.record_count - 1 => {
+            "the batch's last offset does not match its count of records"
+        }
+        () if has_producer && (header.base_sequence < 0 || header.producer_epoch < 0) => {
+            "a batch with a producer id needs an epoch and a sequence number"
+        }
+        () if header.transactional && !has_producer => "a transactional batch needs a producer id",
+        () => return Ok(()),
+    };
+    Err(ApiError::new(ErrorCode::InvalidRecord, cause))
+}
+
+#[inline]
+fn check_record(record: &Record, index: u32, validator: &BatchValidator) -> Result<(), ApiError> {
+    if record.offset != Offset(i64::from(index)) {
+        let cause = "the records of a batch must have consecutive offsets";
+        return Err(ApiError::new(ErrorCode::InvalidRecord, cause).at_record(index as i32));
+    }
+    let (config, timestamp) = (validator.config, record.timestamp);
+    let earliest = validator
+        .now_ms
+        .saturating_sub(config.timestamp_before_max_ms);
+    let latest = validator
+        .now_ms
+        .saturating_add(config.timestamp_after_max_ms);
+    if (earliest..=latest).contains(&timestamp) || timestamp == -1 || config.log_append_time {
+        return Ok(());
+    }
+    let side = if timestamp > latest {
+        "after"
+    } else {
+        "before"
+    };
+    let message = format!(
+        "the timestamp {timestamp} is further from the broker's clock ({}) than \
+         message.timestamp.{side}.max.ms of {} allows",
+        validator.now_ms, validator.name
+    );
+    Err(ApiError::new(ErrorCode::InvalidTimestamp, message).at_record(index as i32))
+}
+
+fn needs_key(name: &PartitionName, record: u32) -> ApiError {
+    let message = format!("{name} is compacted, and cannot accept a record without a key");
+    ApiError::new(ErrorCode::InvalidRecord, message).at_record(record as i32)
+}
+
+fn refusal(error: BatchError) -> ApiError {
+    let code = match error {
+        BatchError::Truncated | BatchError::Checksum => ErrorCode::CorruptMessage,
+        BatchError::UnknownCodec(_) => ErrorCode::UnsupportedCompressionType,
+        BatchError::TooLarge(_) => ErrorCode::MessageTooLarge,
+        BatchError::Format(_) | BatchError::Codec(_) | BatchError::Malformed(_) => {
+            ErrorCode::InvalidRecord
+        }
+    };
+    ApiError::new(code, error.to_string())
+}

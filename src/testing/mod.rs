@@ -1,0 +1,3 @@
+//! What only tests run.
+
+pub mod simulation;
