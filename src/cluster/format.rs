@@ -28,7 +28,6 @@ pub(super) type Survey = BTreeMap<NodeId, Option<Formats>>;
 
 impl Cluster {
     /// Refuses `feature`, which starts the message, until the cluster has reached `level`.
-    #[allow(dead_code, reason = "level 2 brings nothing that a client asks for")]
     pub fn require_format_level(&self, level: FormatLevel, feature: &str) -> Result<(), ApiError> {
         let current = self.metadata().format_level;
         if current >= level {

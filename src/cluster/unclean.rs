@@ -66,11 +66,7 @@ impl Cluster {
         if self.member.is_none() || self.leader_of(key).is_some() {
             return Err(not_needed());
         }
-        if self.shard.service::<Partitions>().format_level() < FormatLevel::SECOND {
-            return Err(unavailable(
-                "An unclean election needs every node to have been upgraded",
-            ));
-        }
+        self.require_format_level(FormatLevel::SECOND, "An unclean election")?;
         let scheduler = self.shard.scheduler();
         let deadline = scheduler.uptime() + PATIENCE;
         let (node, best, term) = loop {

@@ -115,10 +115,6 @@ impl Partitions {
         current.update(|current| current.max(level));
     }
 
-    pub fn format_level(&self) -> FormatLevel {
-        self.shared.store.format_level.get()
-    }
-
     /// Whether a write has been waiting for the disk for seconds. Only a node of a cluster can tell.
     pub fn is_disk_hung(&self) -> bool {
         self.disk_watch.fitness() == Fitness::Hung

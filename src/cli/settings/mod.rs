@@ -14,7 +14,6 @@ mod super_users;
 mod tests;
 
 use std::num::NonZeroU16;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::ArgAction;

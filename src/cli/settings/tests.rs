@@ -92,7 +92,7 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
 fn a_file_reads_the_same_however_it_was_saved() {
     let text = "# Zürich\ndata-dir = '/données'\nauto-create-topics = false\n";
     let expected = resolve(text, &[], "").unwrap();
-    assert_eq!(expected.data_dir, PathBuf::from("/données"));
+    assert_eq!(expected.data_dir, std::path::Path::new("/données"));
     assert!(!expected.auto_create_topics);
     let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let wide: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();

@@ -1,7 +1,7 @@
 //! Who leads when a replica cannot serve yet, or its disk hangs, fills or fails.
 
 use super::stage::{RESERVE_BYTES, Stage, secs};
-use crate::model::ErrorCode;
+use crate::model::{ErrorCode, Producer};
 
 fn leave_free(stage: &Stage, node: usize, bytes: u64) {
     let drive = &stage.nodes[node].drive;
@@ -132,4 +132,21 @@ fn a_replica_is_not_given_the_lead_before_it_has_applied_its_log() {
     assert!(!stage.elect(1));
     stage.nodes[1].gates.reads.shut(false);
     stage.within(secs(2), "it is given the lead", |stage| stage.elect(1));
+}
+
+#[test]
+fn a_new_leader_waits_for_the_batch_that_the_old_one_refused() {
+    let stage = Stage::with(3, &[("retention.ms", "-1")]);
+    assert!(stage.elect(1));
+    stage.within(secs(2), "it leads", |stage| stage.leader() == Some(1));
+    let producer = |id| Producer { id, epoch: 0 };
+    let refusal = stage.produce(producer(7), 1).unwrap_err();
+    assert_eq!(refusal.code, ErrorCode::NotLeaderOrFollower);
+    stage.produce(producer(7), 0).unwrap();
+    stage.produce(producer(7), 1).unwrap();
+    assert_eq!(stage.values_on(1).unwrap(), ["0", "1"]);
+
+    // Later, an unknown producer is one that has expired.
+    stage.wait(secs(6));
+    stage.produce(producer(8), 40).unwrap();
 }

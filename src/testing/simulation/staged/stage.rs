@@ -9,8 +9,9 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::stalling::{Gates, StallingDisk};
-use crate::model::{ApiError, NodeId, Offset, TopicConfig};
-use crate::partition::{Partition, PartitionSpec, Partitions, Resources};
+use crate::model::{ApiError, Codec, NodeId, Offset, Producer, TopicConfig};
+use crate::partition::{BatchValidator, Partition, PartitionSpec, Partitions, Resources, prepare};
+use crate::record::{BatchBuilder, MAX_INFLATED_BYTES};
 use crate::replication::{Assignment, Envelope, Leadership, Replication, Transport};
 use crate::runtime::{Report, Scheduler};
 use crate::testing::simulation::machine::{ROOT, spec};
@@ -296,6 +297,26 @@ impl Stage {
     ) -> impl Future<Output = Result<Offset, ApiError>> + 'static {
         let record = (Bytes::from(key.to_owned()), Some(value.into().into()));
         self.led(number).append(&[record], None)
+    }
+
+    /// One record of an idempotent producer, to partition 0.
+    pub fn produce(&self, producer: Producer, sequence: i32) -> Result<Offset, ApiError> {
+        let mut batch = BatchBuilder::new(Codec::None);
+        batch.producer(producer, sequence);
+        batch.push(0, None, Some(sequence.to_string().as_bytes()), &[]);
+        let spec = &self.placed[0].0;
+        let validator = BatchValidator {
+            name: &spec.name,
+            partition_count: 1,
+            config: &spec.config,
+            internal: false,
+            may_delete: false,
+            now_ms: 0,
+            max_inflated_bytes: MAX_INFLATED_BYTES,
+        };
+        let prepared = prepare(batch.finish().unwrap(), &validator)?;
+        let produced = self.world.block_on(self.led(0).produce(prepared))?;
+        Ok(produced.base_offset)
     }
 
     /// To partition 0, each under a key of its own.
