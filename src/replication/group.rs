@@ -362,6 +362,10 @@ impl Group {
                 .log
                 .fail(StorageError::damaged(self.log.dir(), 0, cause));
         }
+        // One that is added again has deleted its replica meanwhile.
+        if let Some(lead) = &mut core.lead {
+            (lead.followers).retain(|node, _| members.all().any(|it| it == *node));
+        }
         (core.members, core.members_index) = (members, index);
     }
 

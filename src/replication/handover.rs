@@ -116,9 +116,14 @@ impl Group {
         }
         let worst = match fitness {
             Fitness::Ailing | Fitness::Damaged => Some(Fitness::Fit),
+            // A full disk may be what keeps it from making its key index.
+            Fitness::Unready if self.host.disk_fitness.get() == Fitness::Ailing => {
+                Some(Fitness::Fit)
+            }
             // One that falls behind later does so under a load that would follow the lead.
             Fitness::Unready if !lead.has_been_ready => Some(Fitness::Fit),
-            Fitness::Hung if core.can_elect_without_leader(now) => Some(Fitness::Damaged),
+            // Followers that are behind with applying stay so for as long as it passes writes on.
+            Fitness::Hung if core.can_elect_without_leader(now) => Some(Fitness::Unready),
             _ => None,
         };
         if !worst.is_some_and(|worst| self.begin_handover(core, None, worst, now))

@@ -26,6 +26,17 @@ pub fn note(line: String) {
     LINES.with_borrow_mut(|lines| lines.iter_mut().for_each(|lines| lines.push(line.clone())));
 }
 
+/// Gives a test of whether a line with these words has been noted since this call.
+pub fn watch(words: &'static str) -> impl Fn() -> bool {
+    let start = LINES.with_borrow(|lines| lines.as_ref().map_or(0, Vec::len));
+    move || {
+        LINES.with_borrow(|lines| {
+            let mut later = lines.iter().flatten().skip(start);
+            later.any(|line| line.contains(words))
+        })
+    }
+}
+
 /// The lines since they were last taken.
 pub fn take() -> Vec<String> {
     LINES.replace(Some(Vec::new())).unwrap_or_default()

@@ -119,6 +119,8 @@ impl Workload {
     fn round(&mut self) {
         let roll = self.rng.u8(..100);
         let is_hindered = self.hazards.faults && self.arrange_faults();
+        // With room for a few keys, each pass covers a few records and reads the whole log.
+        let is_starved = super::journal::watch("is_partial=true");
         for topic in &self.topics {
             topic.start_reader(&self.machine, self.rng.fork(), self.hazards.faults);
         }
@@ -134,7 +136,7 @@ impl Workload {
         }
         self.machine.drive.heal();
         self.check();
-        if is_hindered {
+        if is_hindered || is_starved() {
             // The cleaner takes this long to try again.
             self.calm_since_ms = self.machine.now_ms() + 2_500;
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{RECOVERY, Replicated};
 use crate::model::NodeId;
 use crate::testing::simulation::Stall;
-use crate::testing::simulation::journal::note;
+use crate::testing::simulation::journal::{note, watch};
 use crate::testing::simulation::machine::RESERVE_BYTES;
 use crate::testing::simulation::script::pick;
 
@@ -28,8 +28,11 @@ impl Replicated {
         note(format!("{} node {sick} is unwell", self.cluster.now_ms()));
         let leader = |run: &Self| run.cluster.leader(key).map(|node| node.id);
         let has_handed_over = |run: &Self| leader(run).is_some_and(|leader| leader != sick);
-        let end = self.world.now() + HANDOVER;
+        let (end, has_spilled) = (self.world.now() + HANDOVER, watch("spilled keys"));
         while !self.run_until(HANDOVER / 100, has_handed_over) {
+            // A successor with room for a few keys is slow to apply what it must before it serves.
+            let is_applying = leader(self).is_none() && has_spilled();
+            let end = end + RECOVERY * u32::from(is_applying);
             assert!(self.world.now() < end, "an unwell leader keeps the lead");
             self.write_on(n, sick);
         }

@@ -216,6 +216,12 @@ impl Replicated {
         };
         let is_whole = self.run_until(RECOVERY, is_whole);
         assert!(is_whole, "a replica never catches up");
+        // One that has copied the log makes its key index before it sweeps.
+        let is_indexed = (0..RECOVERY.as_secs()).any(|_| {
+            let has_spilled = super::journal::watch("spilled keys");
+            !self.run_until(Duration::from_secs(1), |_| false) && !has_spilled()
+        });
+        assert!(is_indexed, "a replica never ends its key index");
     }
 
     fn check_every_replica(&mut self) {

@@ -150,3 +150,21 @@ fn a_new_leader_waits_for_the_batch_that_the_old_one_refused() {
     stage.wait(secs(6));
     stage.produce(producer(8), 40).unwrap();
 }
+
+#[test]
+fn a_leader_whose_disk_hangs_hands_over_though_the_others_are_behind_with_applying() {
+    let mut stage = Stage::with(3, &[]);
+    stage.create(&[0, 1, 2], &[]);
+    stage.settle();
+    let shut_reads = |is_shut| (1..3).for_each(|node| stage.nodes[node].gates.reads.shut(is_shut));
+    shut_reads(true);
+    stage.write(&["unread"]);
+    stage.world.block_on(stage.send(1, "k", "v")).unwrap();
+    stage.wait(secs(2));
+    assert!(!stage.elect(1) && !stage.elect(2));
+    stage.nodes[0].gates.writes.shut(true);
+    stage.within(secs(10), "it lets go", |stage| stage.leader() != Some(0));
+    shut_reads(false);
+    stage.within(secs(2), "another leads", |stage| stage.leader().is_some());
+    stage.write(&["meanwhile"]);
+}

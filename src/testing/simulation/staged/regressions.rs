@@ -179,3 +179,15 @@ fn no_fetch_names_an_aborted_transaction_whose_abort_record_has_been_purged() {
     });
     assert!(fetches_meanwhile > 0);
 }
+
+#[test]
+fn a_replica_that_is_moved_straight_back_gets_no_vote_for_what_it_once_had() {
+    let mut stage = Stage::with(3, &[]);
+    let has_two_voters = |stage: &Stage| stage.leadership(0).unwrap().members.voters.len() == 2;
+    stage.reassign(&[0, 1]);
+    stage.within(secs(5), "it has left", has_two_voters);
+    stage.cut_power(2);
+    stage.reassign(&[0, 1, 2]);
+    stage.throughout(secs(3), "it stays a learner", has_two_voters);
+    assert_eq!(stage.leadership(0).unwrap().members.learners, [NodeId(2)]);
+}
