@@ -14,7 +14,7 @@ use crate::harness::{BINARY, Broker, Cluster, PATIENCE, Record, Topic, eventuall
 
 fn stored(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("tests/stored/format-1")
+        .join("tests/stored")
         .join(name)
 }
 
@@ -35,14 +35,15 @@ fn holding(name: &str, flags: &[&str]) -> Broker {
 }
 
 #[test]
-fn every_kind_of_entry_of_format_1_can_be_read() {
+fn every_kind_of_entry_of_each_format_can_be_read() {
     let mut printed = String::new();
     for (name, topics) in [
         (
-            "single",
+            "format-1/single",
             "codecs retained markers counted compacted repaired ledger",
         ),
-        ("node-1", "moving"),
+        ("format-1/node-1", "moving"),
+        ("format-2/single", "long aborted marked"),
     ] {
         let broker = holding(name, &[]);
         for topic in topics.split(' ') {
@@ -69,6 +70,7 @@ fn every_kind_of_entry_of_format_1_can_be_read() {
         "whittle.delete=4",
         "voters [",
         ": empty",
+        "format level 2",
     ] {
         assert!(printed.contains(entry), "{entry} is not in:\n{printed}");
     }
@@ -77,7 +79,7 @@ fn every_kind_of_entry_of_format_1_can_be_read() {
 #[test]
 fn a_single_node_of_format_1_serves_all_that_it_held() {
     let mut broker = holding(
-        "single",
+        "format-1/single",
         &[
             "--acls",
             "--super-users=ANONYMOUS",
@@ -153,7 +155,7 @@ fn a_single_node_of_format_1_serves_all_that_it_held() {
 
 #[test]
 fn a_cluster_of_format_1_serves_all_that_it_held_and_finishes_its_move() {
-    let mut cluster = Cluster::of((1..=3).map(|id| holding(&format!("node-{id}"), &[])));
+    let mut cluster = Cluster::of((1..=3).map(|id| holding(&format!("format-1/node-{id}"), &[])));
     cluster.restart();
     cluster.in_sync("replicated", &[1, 2, 3]);
     cluster.in_sync("moving", &[3]);
@@ -163,4 +165,36 @@ fn a_cluster_of_format_1_serves_all_that_it_held_and_finishes_its_move() {
         .unwrap();
     assert_eq!(topic("replicated").values(), ["a0", "c3", "b5"]);
     assert_eq!(topic("moving").values(), ["v"]);
+}
+
+#[test]
+fn a_single_node_of_format_2_serves_all_that_it_held_and_goes_on_counting() {
+    let mut broker = holding("format-2/single", &[]);
+    broker.restart();
+    let config = broker.client_config(&[("isolation.level", "read_uncommitted")]);
+    let topic = |name| Topic::on(config.clone(), name);
+    assert_eq!(topic("marked").values(), ["b2", "a4"]);
+
+    assert_eq!(topic("aborted").values(), ["a0", "a1", "b2"]);
+    let tombstone = Record {
+        value: None,
+        ..Record::new("a", "")
+    };
+    topic("aborted").send(&[tombstone]).unwrap();
+    assert_eq!(topic("aborted").values(), ["b2", ""]);
+
+    // It keeps 600, and offset 300 was deleted by a command at 700.
+    topic("long").send(&vec![Record::new("k", "v"); 2]).unwrap();
+    let expected = (101..703).filter(|offset| ![300, 700].contains(offset));
+    assert_eq!(topic("long").offsets(), Vec::from_iter(expected));
+}
+
+#[test]
+fn a_cluster_of_format_2_serves_all_that_it_held() {
+    let mut cluster = Cluster::of((1..=3).map(|id| holding(&format!("format-2/node-{id}"), &[])));
+    cluster.restart();
+    cluster.in_sync("replicated", &[1, 2, 3]);
+    let topic = Topic::on(cluster.client_config(), "replicated");
+    topic.send(&[Record::new("b", "b3")]).unwrap();
+    assert_eq!(topic.values(), ["a2", "b3"]);
 }

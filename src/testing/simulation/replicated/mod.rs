@@ -196,10 +196,13 @@ impl Replicated {
         while self.world.now() < end && self.run_until(end - self.world.now(), is_ready) {
             if let Some(node) = self.cluster.leader(key) {
                 let checked = self.topics[n].check(&node.machine, || node.follow(), &mut self.rng);
-                match self.world.block_on(checked) {
-                    Ok(()) => return Ok(()),
-                    Err(error) if is_storage_fault(&error) => cause = error.to_string(),
-                    Err(error) => panic!("a check got {error}"),
+                // A change of rule waits for as long as the disk has no room for its key index.
+                let is_overdue = || self.world.now() > end + RECOVERY;
+                match self.world.block_on_unless(checked, is_overdue) {
+                    Some(Ok(())) => return Ok(()),
+                    Some(Err(error)) if is_storage_fault(&error) => cause = error.to_string(),
+                    Some(Err(error)) => panic!("a check got {error}"),
+                    None => cause = "a call hangs".to_owned(),
                 }
             }
             self.run_until(4 * GLANCE, |_| false);

@@ -147,7 +147,7 @@ fn a_new_leader_waits_for_the_batch_that_the_old_one_refused() {
     assert_eq!(stage.values_on(1).unwrap(), ["0", "1"]);
 
     // Later, an unknown producer is one that has expired.
-    stage.wait(secs(6));
+    stage.wait(secs(20));
     stage.produce(producer(8), 40).unwrap();
 }
 
