@@ -232,6 +232,8 @@ impl Replicated {
         let calm_since_ms = self.cluster.now_ms() + 2_500;
         self.run_until(Duration::from_secs(16), |_| false);
         self.check_all();
+        // Retention may have just ended something, and followers hear of that with a heartbeat.
+        self.run_until(Duration::from_millis(500), |_| false);
         let drives = self.cluster.nodes.iter().map(|node| &node.machine.drive);
         let files: Vec<_> = drives.flat_map(|drive| drive.files()).collect();
         for topic in &self.topics {
