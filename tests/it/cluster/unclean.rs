@@ -91,13 +91,16 @@ fn nodes_that_return_after_an_unclean_election_give_up_what_it_lost() {
         cluster.nodes[&3].metric("whittle_producers", "") > 0.0
     });
     signal(&cluster, libc::SIGSTOP);
-    // By then the others have closed their connections to it, so nothing waits in its sockets.
-    eventually("its connections are closed", || {
-        let dropped = |id| cluster.nodes[&id].metric("whittle_peer_dropped_messages_total", "");
-        cluster.nodes[&1].metric("whittle_nodes_down", "") == 1.0 && dropped(1) + dropped(2) > 0.0
+    eventually("it is down", || {
+        (1..=2).all(|id| cluster.nodes[&id].metric("whittle_nodes_down", "") == 1.0)
     });
+    // The others close a connection after 3 s of silence. Then nothing more reaches its sockets.
+    std::thread::sleep(std::time::Duration::from_secs(4));
     cluster.in_sync("t", &[1, 2]);
-    topic.send(&[Record::new("k", "lost")]).unwrap();
+    // A client that asked the paused node for metadata or a producer id would wait for a minute.
+    let direct = topic.with("bootstrap.servers", &cluster.nodes[&1].address());
+    let direct = direct.with("enable.idempotence", "false");
+    direct.send(&[Record::new("k", "lost")]).unwrap();
     cluster.topic("lost", 1, &[]);
     [1, 2]
         .into_iter()
