@@ -18,8 +18,6 @@ const PROCESS_BYTES: usize = 20 * MIB;
 /// An executor's rings and channels, and the batch that it inflates.
 const SHARD_BYTES: usize = 4 * MIB;
 const LEAST_SHARE_BYTES: usize = 16 * MIB;
-/// An idle connection without TLS.
-const CONNECTION_BYTES: usize = 6 << 10;
 /// What a partition remembers of a producer, in a table that is at least half full.
 const PRODUCER_BYTES: usize = 320;
 const CENSUS_INTERVAL: Duration = Duration::from_millis(250);
@@ -74,9 +72,9 @@ impl Shares {
             transaction_bytes: 3 * percent,
             network: NetworkMemory {
                 bytes: 18 * percent,
+                connection_bytes: 4 * percent + lendable_bytes(storage * percent),
             },
         };
-        let for_connections = shares.connection_bytes + lendable_bytes(shares.storage_bytes);
         for (limit, on_each_shard) in [
             (
                 &mut limits.max_partitions,
@@ -84,7 +82,7 @@ impl Shares {
             ),
             (
                 &mut limits.max_connections,
-                for_connections / CONNECTION_BYTES,
+                shares.network.connection_bytes / NetworkMemory::PER_CONNECTION,
             ),
             (&mut limits.max_producers, 3 * percent / PRODUCER_BYTES),
         ] {
@@ -99,7 +97,7 @@ pub async fn lend_to_connections(shard: Rc<Shard>, shares: Shares) {
     let (server, mut lent) = (shard.service::<Server>(), 0);
     loop {
         shard.scheduler().sleep(CENSUS_INTERVAL).await;
-        let used = server.connection_count().div_ceil(shard.count()) * CONNECTION_BYTES;
+        let used = server.connection_bytes().div_ceil(shard.count());
         let needed = used.saturating_sub(shares.connection_bytes);
         if std::mem::replace(&mut lent, needed) != needed {
             let lend = async move |partitions: Rc<Partitions>| partitions.lend_memory(needed);

@@ -21,12 +21,12 @@ use self::notify::notify;
 use crate::cluster::{Cluster, Identity, Member};
 use crate::coordinator::{groups, transactions};
 use crate::http::Admin;
-use crate::kafka::{self, Keyring, Server};
+use crate::kafka::{self, Server};
 use crate::model::{BrokerConfig, ClientCertificates, ClusterConfig, Limits};
 use crate::partition::{Partitions, Resources};
 use crate::peer::{self, PeerTls};
 use crate::runtime::{self, Acceptor, Report, Shard};
-use crate::security::TlsIdentity;
+use crate::security::{Keyring, TlsIdentity};
 use crate::service::Service;
 use crate::storage::DirectDisk;
 
@@ -266,8 +266,8 @@ fn assemble(shard: &Rc<Shard>, shard_config: ShardConfig) {
     shard.provide(Cluster::new(shard.clone(), config.clone(), member));
     groups::start(shard, shares.group_bytes);
     transactions::start(shard, shares.transaction_bytes);
-    shard.provide(Service::start(shard.clone(), config.clone()));
-    shard.provide(Server::new(shard.clone(), config, shares.network, keyring));
+    shard.provide(Service::start(shard.clone(), config.clone(), keyring));
+    shard.provide(Server::new(shard.clone(), config, shares.network));
 }
 
 fn note_ready(shard: &Shard, config: &BrokerConfig) {

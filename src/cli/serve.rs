@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::logging;
 use super::settings::Settings;
-use crate::kafka::Keyring;
+use crate::security::Keyring;
 use crate::tools::host::{CpuSet, Host};
 
 #[derive(clap::Args)]

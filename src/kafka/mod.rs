@@ -9,7 +9,6 @@ mod handlers;
 mod server;
 mod wire;
 
-pub use server::guard::Keyring;
 pub use server::listener::accept;
 pub use server::memory::NetworkMemory;
 pub use server::state::Server;

@@ -3,25 +3,41 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-const WINDOW: Duration = Duration::from_secs(5);
 const LINES_PER_WINDOW: u32 = 20;
 
 /// Allows one kind of log line a few times in each window, on one shard.
-#[derive(Default)]
 pub struct LogLimiter {
+    lines_per_window: u32,
     window_end: Cell<Duration>,
     lines: Cell<u32>,
     skipped: Cell<u64>,
 }
 
+impl Default for LogLimiter {
+    fn default() -> Self {
+        Self::new(LINES_PER_WINDOW)
+    }
+}
+
 impl LogLimiter {
+    pub const WINDOW: Duration = Duration::from_secs(5);
+
+    pub fn new(lines_per_window: u32) -> Self {
+        Self {
+            lines_per_window,
+            window_end: Cell::default(),
+            lines: Cell::default(),
+            skipped: Cell::default(),
+        }
+    }
+
     /// If a line may be written, how many were skipped since the last one.
     pub fn admit(&self, uptime: Duration) -> Option<u64> {
         if uptime >= self.window_end.get() {
-            self.window_end.set(uptime + WINDOW);
+            self.window_end.set(uptime + Self::WINDOW);
             self.lines.set(0);
         }
-        if self.lines.get() == LINES_PER_WINDOW {
+        if self.lines.get() == self.lines_per_window {
             self.skipped.set(self.skipped.get() + 1);
             return None;
         }
@@ -39,7 +55,7 @@ mod tests {
         let throttle = LogLimiter::default();
         let admitted = (0..50).filter_map(|_| throttle.admit(Duration::ZERO));
         assert_eq!(admitted.count(), 20);
-        assert_eq!(throttle.admit(WINDOW), Some(30));
-        assert_eq!(throttle.admit(WINDOW), Some(0));
+        assert_eq!(throttle.admit(LogLimiter::WINDOW), Some(30));
+        assert_eq!(throttle.admit(LogLimiter::WINDOW), Some(0));
     }
 }

@@ -1,20 +1,22 @@
 //! The audit trail: who ended records, who changed a rule, a user or an ACL, and who was refused.
 //!
 //! Lives on one shard. Lines go to the log under the target `audit`. What a client can cause at
-//! any rate gets a line each up to a quota, and beyond that is counted and summarised.
+//! any rate gets a line each up to a limit, and beyond that is counted and summarised.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::Principal;
 use crate::model::Offset;
+use crate::runtime::{LogLimiter, Scheduler};
 
-/// How often the owner calls [`Audit::summarise`], which also renews the quotas.
-pub const AUDIT_PERIOD: Duration = Duration::from_secs(5);
-const LINES_PER_PERIOD: usize = 50;
+/// How often the owner calls [`Audit::summarise`].
+pub const AUDIT_PERIOD: Duration = LogLimiter::WINDOW;
+const LINES_PER_PERIOD: u32 = 50;
 const MAX_SUMMARIES: usize = 4096;
 const MAX_TEXT_CHARS: usize = 1024;
 
@@ -38,14 +40,22 @@ struct Line {
     detail: Option<String>,
 }
 
-#[derive(Default)]
 pub struct Audit {
-    removals: RefCell<Quota>,
+    scheduler: Rc<dyn Scheduler>,
+    removals: RefCell<Events>,
     // Apart, so that a stranger's failures cannot crowd out the detail of a removal.
-    refusals: RefCell<Quota>,
+    refusals: RefCell<Events>,
 }
 
 impl Audit {
+    pub fn new(scheduler: Rc<dyn Scheduler>) -> Self {
+        Self {
+            scheduler,
+            removals: RefCell::new(Events::new(false)),
+            refusals: RefCell::new(Events::new(true)),
+        }
+    }
+
     /// A change of the metadata. These are as slow as a durable write, so each gets its line.
     pub fn change(&self, subject: Subject, detail: String) {
         Line::single(subject, None, detail).write();
@@ -57,51 +67,57 @@ impl Audit {
         range: Option<RangeInclusive<Offset>>,
         detail: impl FnOnce() -> String,
     ) {
-        let lines = self.removals.borrow_mut().admit(subject, range, detail);
+        let (mut events, now) = (self.removals.borrow_mut(), self.scheduler.uptime());
+        let lines = events.admit(now, subject, range, detail);
         lines.iter().for_each(Line::write);
     }
 
-    pub fn refusal(&self, mut subject: Subject, detail: impl FnOnce() -> String) {
-        let mut quota = self.refusals.borrow_mut();
-        if quota.is_spent() {
-            // A stranger chooses both, and could make each summary one of a kind.
-            subject.client.clear();
-            subject.resource.clear();
-        }
-        let lines = quota.admit(subject, None, detail);
+    pub fn refusal(&self, subject: Subject, detail: impl FnOnce() -> String) {
+        let (mut events, now) = (self.refusals.borrow_mut(), self.scheduler.uptime());
+        let lines = events.admit(now, subject, None, detail);
         lines.iter().for_each(Line::write);
     }
 
     pub fn summarise(&self) {
-        for quota in [&self.removals, &self.refusals] {
-            quota.take().drain().iter().for_each(Line::write);
+        for events in [&self.removals, &self.refusals] {
+            events.borrow_mut().drain().iter().for_each(Line::write);
         }
     }
 }
 
-#[derive(Default)]
-struct Quota {
-    lines: usize,
+/// Events of one kind. Those that the limiter gives no line of their own are summed up.
+struct Events {
+    limiter: LogLimiter,
+    /// A stranger chooses the client and the resource, and could make each summary one of a kind.
+    is_from_strangers: bool,
     summaries: BTreeMap<Subject, (u64, Option<RangeInclusive<Offset>>)>,
 }
 
-impl Quota {
-    fn is_spent(&self) -> bool {
-        self.lines == LINES_PER_PERIOD
+impl Events {
+    fn new(is_from_strangers: bool) -> Self {
+        Self {
+            limiter: LogLimiter::new(LINES_PER_PERIOD),
+            is_from_strangers,
+            summaries: BTreeMap::new(),
+        }
     }
 
     /// The lines to write now.
     fn admit(
         &mut self,
+        uptime: Duration,
         mut subject: Subject,
         range: Option<RangeInclusive<Offset>>,
         detail: impl FnOnce() -> String,
     ) -> Vec<Line> {
         shorten(&mut subject.client);
         shorten(&mut subject.resource);
-        if !self.is_spent() {
-            self.lines += 1;
+        if self.limiter.admit(uptime).is_some() {
             return vec![Line::single(subject, range, detail())];
+        }
+        if self.is_from_strangers {
+            subject.client.clear();
+            subject.resource.clear();
         }
         let (count, span) = self.summaries.entry(subject).or_default();
         *count += 1;
@@ -183,27 +199,33 @@ mod tests {
     }
 
     #[test]
-    fn beyond_the_quota_events_are_counted_by_subject_with_their_whole_range() {
-        let mut quota = Quota::default();
+    fn beyond_the_limit_events_are_counted_by_subject_with_their_whole_range() {
+        let mut audited = Events::new(false);
         let events = (0..1050).map(|n| (subject(n as usize % 2), Some(Offset(n)..=Offset(n + 1))));
-        let lines = events.flat_map(|(who, range)| quota.admit(who, range, String::new));
-        assert_eq!(lines.count(), LINES_PER_PERIOD);
+        let lines =
+            events.flat_map(|(who, range)| audited.admit(Duration::ZERO, who, range, String::new));
+        assert_eq!(lines.count(), LINES_PER_PERIOD as usize);
         let summary = |partition, first, last| Line {
             subject: subject(partition),
             count: 500,
             range: Some(Offset(first)..=Offset(last)),
             detail: None,
         };
-        assert_eq!(quota.drain(), [summary(0, 50, 1049), summary(1, 51, 1050)]);
+        assert_eq!(
+            audited.drain(),
+            [summary(0, 50, 1049), summary(1, 51, 1050)]
+        );
     }
 
     #[test]
     fn memory_is_bounded_and_no_event_goes_uncounted() {
-        let (mut quota, mut counted) = (Quota::default(), 0);
+        let (mut audited, mut counted) = (Events::new(false), 0);
         for partition in 0..10_000 {
-            counted += quota.admit(subject(partition), None, String::new).len();
-            assert!(quota.summaries.len() < MAX_SUMMARIES);
+            counted += audited
+                .admit(Duration::ZERO, subject(partition), None, String::new)
+                .len();
+            assert!(audited.summaries.len() < MAX_SUMMARIES);
         }
-        assert_eq!(counted + quota.drain().len(), 10_000);
+        assert_eq!(counted + audited.drain().len(), 10_000);
     }
 }

@@ -2,9 +2,11 @@
 //!
 //! What no entry allows is denied, and a denial beats any allowance.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::Bound;
+
+use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 
 use super::acl::{ANY_USER, WILDCARD};
 use super::{
@@ -40,8 +42,10 @@ impl Requester<'_> {
     }
 }
 
-type ByName = BTreeMap<String, BTreeSet<Entry>>;
+type Entries = RedBlackTreeSetSync<Entry>;
+type ByName = RedBlackTreeMapSync<String, Entries>;
 
+/// A clone shares all that it does not change, so a change costs the same however many there are.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Acls {
     patterns: BTreeMap<(ResourceType, PatternType), ByName>,
@@ -59,41 +63,46 @@ impl Acls {
         entries.is_some_and(|entries| entries.contains(&acl.entry))
     }
 
-    pub fn insert(&mut self, Acl { pattern, entry }: Acl) {
+    pub fn insert(&mut self, acl: Acl) {
+        self.count += usize::from(!self.contains(&acl));
+        let Acl { pattern, entry } = acl;
         let by_name = self.patterns.entry((pattern.resource, pattern.kind));
-        let entries = by_name.or_default().entry(pattern.name).or_default();
-        self.count += usize::from(entries.insert(entry));
+        let by_name = by_name.or_default();
+        match by_name.get_mut(&pattern.name) {
+            Some(entries) => entries.insert_mut(entry),
+            None => by_name.insert_mut(pattern.name, Entries::from_iter([entry])),
+        }
     }
 
     pub fn remove(&mut self, Acl { pattern, entry }: &Acl) {
         if let Some(by_name) = self.patterns.get_mut(&(pattern.resource, pattern.kind))
             && let Some(entries) = by_name.get_mut(&pattern.name)
         {
-            self.count -= usize::from(entries.remove(entry));
+            self.count -= usize::from(entries.remove_mut(entry));
             if entries.is_empty() {
-                by_name.remove(&pattern.name);
+                by_name.remove_mut(&pattern.name);
             }
         }
     }
 
-    /// The ACLs that `filter` selects. Those of one pattern are adjacent.
-    pub fn select(&self, filter: &AclFilter) -> Vec<Acl> {
-        let mut found = Vec::new();
-        for (&(resource, kind), by_name) in &self.patterns {
-            for (name, entries) in by_name {
-                let pattern = Pattern {
-                    resource,
-                    kind,
-                    name: name.clone(),
-                };
-                let selected = entries.iter().filter(|it| filter.matches(&pattern, it));
-                found.extend(selected.map(|entry| Acl {
+    /// Has an item for each ACL, so that the caller can yield between them: the ACL if `filter`
+    /// selects it. Those of one pattern are adjacent.
+    pub fn select(&self, filter: &AclFilter) -> impl Iterator<Item = Option<Acl>> {
+        let patterns = self.patterns.iter();
+        let named = patterns.flat_map(|(kind, by_name)| by_name.iter().map(move |it| (*kind, it)));
+        named.flat_map(move |((resource, kind), (name, entries))| {
+            let pattern = Pattern {
+                resource,
+                kind,
+                name: name.clone(),
+            };
+            entries.iter().map(move |entry| {
+                filter.matches(&pattern, entry).then(|| Acl {
                     pattern: pattern.clone(),
                     entry: entry.clone(),
-                }));
-            }
-        }
-        found
+                })
+            })
+        })
     }
 
     pub fn allows(&self, requester: Requester, operation: Operation, resource: Resource) -> bool {
@@ -112,7 +121,7 @@ impl Acls {
         operation: Operation,
         kind: ResourceType,
     ) -> bool {
-        let says = |entries: &BTreeSet<Entry>, permission| {
+        let says = |entries: &Entries, permission| {
             let mut verdicts = entries
                 .iter()
                 .map(|entry| requester.verdict(entry, operation));
@@ -132,7 +141,7 @@ impl Acls {
         })
     }
 
-    fn literal(&self, kind: ResourceType, name: &str) -> Option<&BTreeSet<Entry>> {
+    fn literal(&self, kind: ResourceType, name: &str) -> Option<&Entries> {
         self.patterns.get(&(kind, PatternType::Literal))?.get(name)
     }
 
@@ -141,7 +150,7 @@ impl Acls {
         &'a self,
         kind: ResourceType,
         name: &'a str,
-    ) -> impl Iterator<Item = &'a BTreeSet<Entry>> {
+    ) -> impl Iterator<Item = &'a Entries> {
         let by_name = self.patterns.get(&(kind, PatternType::Prefixed));
         let mut below = Bound::Included(name);
         std::iter::from_fn(move || {

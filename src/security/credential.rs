@@ -1,10 +1,10 @@
 //! What is stored of a password: SCRAM's salted keys (RFC 5802), from which it cannot be read back.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::RangeInclusive;
 
 use ring::{digest, hmac};
+use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{ApiError, ErrorCode};
@@ -188,9 +188,9 @@ impl Credential {
     }
 }
 
-/// Every user has a credential for one hash or for both.
+/// Every user has a credential for one hash or for both. A clone shares all that it does not change.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Users(BTreeMap<String, Vec<Credential>>);
+pub struct Users(RedBlackTreeMapSync<String, Vec<Credential>>);
 
 impl Users {
     pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
@@ -204,9 +204,9 @@ impl Users {
     /// Without credentials the user is gone.
     pub fn set(&mut self, user: String, credentials: Vec<Credential>) {
         match credentials.is_empty() {
-            true => self.0.remove(&user),
-            false => self.0.insert(user, credentials),
-        };
+            true => _ = self.0.remove_mut(&user),
+            false => self.0.insert_mut(user, credentials),
+        }
     }
 }
 

@@ -4,6 +4,7 @@ mod acl;
 mod audit;
 mod authorizer;
 mod credential;
+mod keyring;
 mod principal;
 mod sasl;
 mod subject;
@@ -16,6 +17,7 @@ pub use acl::{
 pub use audit::{AUDIT_PERIOD, Audit, Subject, span_both};
 pub use authorizer::{Acls, Requester};
 pub use credential::{Credential, ScramHash, Users};
+pub use keyring::Keyring;
 pub use principal::Principal;
 pub use sasl::{Entropy, Exchange, Rejection, Step};
 pub use subject::certificate_principal;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Caller, Service};
 use crate::cluster::{Change, Metadata};
 use crate::model::{ApiError, ErrorCode};
-use crate::security::{Acl, AclFilter, Entry, Operation, Resource};
+use crate::security::{Acl, AclFilter, Acls, Entry, Operation, Resource};
 
 const MAX_ACLS: usize = 100_000;
 /// How many ACLs are stored as one change. Of more, denials come first and go last, so that no
@@ -45,13 +45,13 @@ impl Service {
     }
 
     /// Those of one pattern are adjacent. A faulty filter is reported only to who may describe ACLs.
-    pub fn describe_acls(
+    pub async fn describe_acls(
         &self,
         caller: &Caller,
-        filter: Result<AclFilter, ApiError>,
+        filter: Result<AclFilter<'_>, ApiError>,
     ) -> Result<Vec<Acl>, ApiError> {
         self.authorize_acls(caller, Operation::Describe)?;
-        Ok(self.cluster.metadata().acls.select(&filter?))
+        select(caller, &self.cluster.metadata().acls.clone(), filter).await
     }
 
     /// Deletes what the filters select, and gives that for each.
@@ -68,7 +68,7 @@ impl Service {
             let acls = self.cluster.metadata().acls.clone();
             let (mut matches, mut count) = (Vec::new(), 0);
             for filter in filters.clone() {
-                let found = filter.map(|filter| acls.select(&filter));
+                let found = select(caller, &acls, filter).await;
                 count += found.as_ref().map_or(0, Vec::len);
                 if count > MAX_ACLS {
                     return Err(too_many("A request's matches may number", MAX_ACLS));
@@ -120,6 +120,19 @@ impl Service {
             caller.pace().await;
         }
     }
+}
+
+async fn select(
+    caller: &Caller,
+    acls: &Acls,
+    filter: Result<AclFilter<'_>, ApiError>,
+) -> Result<Vec<Acl>, ApiError> {
+    let (filter, mut found) = (filter?, Vec::new());
+    for selected in acls.select(&filter) {
+        found.extend(selected);
+        caller.pace().await;
+    }
+    Ok(found)
 }
 
 fn too_many(what: &str, limit: usize) -> ApiError {

@@ -80,8 +80,7 @@ impl Service {
         self.audit.summarise();
     }
 
-    /// Records that the caller failed to show that it is `user`.
-    pub fn audit_failed_login(
+    pub(super) fn audit_failed_login(
         &self,
         caller: &Caller,
         action: &'static str,

@@ -12,9 +12,13 @@ mod bulk;
 mod caller;
 mod configs;
 mod delete_records;
+mod discovery;
+mod login;
+mod offsets;
 mod partitions;
 mod planning;
 mod produce;
+mod replicas;
 mod topics;
 mod users;
 
@@ -26,13 +30,17 @@ pub use self::bulk::WAVE;
 pub use self::caller::{Caller, TimeSlice};
 pub use self::configs::{ConfigEntry, ConfigResource, ConfigResourceType};
 pub use self::delete_records::RecordDeletion;
+pub use self::discovery::{CoordinatorKey, PartitionView};
+use self::login::Logins;
+pub use self::offsets::{LogPosition, LogQuery, check_leader_epoch};
 pub use self::partitions::LedPartition;
 pub use self::produce::{ProduceOptions, RequestMemory};
+pub use self::replicas::{Election, Move, PartitionSet, Reassignment};
 pub use self::topics::{NewPartitions, NewTopic, TopicSelector};
 use crate::cluster::Cluster;
 use crate::model::{ApiError, BrokerConfig, ErrorCode};
 use crate::runtime::{AsyncMutex, Counter, Report, Shard};
-use crate::security::Audit;
+use crate::security::{Audit, Keyring};
 
 /// Every shard has one, which its front ends share. An operation runs on its caller's shard.
 pub struct Service {
@@ -41,18 +49,20 @@ pub struct Service {
     config: Arc<BrokerConfig>,
     audit: Audit,
     denials: Counter,
+    logins: Logins,
     /// Held while a large batch is checked on a thread of its own.
     checking: AsyncMutex,
 }
 
 impl Service {
     /// The shard must have its [`Cluster`].
-    pub fn start(shard: Rc<Shard>, config: Arc<BrokerConfig>) -> Rc<Self> {
+    pub fn start(shard: Rc<Shard>, config: Arc<BrokerConfig>, keyring: Keyring) -> Rc<Self> {
         let service = Rc::new(Self {
             cluster: shard.service(),
+            audit: Audit::new(shard.scheduler().clone()),
             shard,
             config,
-            audit: Audit::default(),
+            logins: Logins::new(keyring),
             denials: Counter::default(),
             checking: AsyncMutex::default(),
         });
@@ -71,6 +81,7 @@ impl Service {
             &[],
             self.denials.get() as f64,
         );
+        self.logins.report(self.shard.id().0 == 0, &mut report);
         report
     }
 }

@@ -2,18 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::future::ready;
-use std::sync::Arc;
+use std::path::PathBuf;
 
-use super::{Caller, Service};
+use super::{Caller, PartitionSet, Service};
 use crate::cluster::Topic;
 use crate::model::{ApiError, ShardId};
 use crate::partition::PartitionStatus;
+use crate::runtime::FileSystem;
 use crate::security::{Operation, Resource};
 
 pub struct LedPartition {
     pub index: i32,
     pub shard: ShardId,
     pub status: PartitionStatus,
+}
+
+pub struct LogDir<'a> {
+    pub path: PathBuf,
+    pub file_system: Option<FileSystem>,
+    /// By topic, the index and the bytes of each replica.
+    pub sizes: BTreeMap<&'a str, Vec<(i32, u64)>>,
 }
 
 impl Service {
@@ -44,25 +52,35 @@ impl Service {
         Ok(led)
     }
 
-    /// By topic, the index and the bytes of each replica on this node that `is_asked` selects.
-    pub async fn replica_sizes(
+    /// The data directory, with those of the partitions that have a replica in it.
+    pub async fn describe_log_dir<'a>(
         &self,
         caller: &Caller,
-        is_asked: impl Fn(&str, i32) -> bool,
-    ) -> Result<BTreeMap<Arc<str>, Vec<(i32, u64)>>, ApiError> {
+        asked: PartitionSet<'a>,
+    ) -> Result<LogDir<'a>, ApiError> {
         self.authorize(caller, Operation::Describe, Resource::Cluster)?;
-        let metadata = self.cluster.metadata();
-        let all = metadata
-            .topics()
-            .flat_map(|t| t.indexes().map(|index| (&**t, index)));
-        let partitions = Vec::from_iter(all.filter(|(topic, index)| is_asked(&topic.name, *index)));
-        let statuses = self.statuses(caller, partitions.iter().copied()).await;
-        let mut sizes: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for ((topic, index), status) in partitions.into_iter().zip(statuses) {
-            let size = status.map(|status| (index, status.size_bytes));
-            sizes.entry(topic.name.clone()).or_default().extend(size);
+        let (metadata, mut known) = (self.cluster.metadata(), Vec::new());
+        for (name, indexes) in asked {
+            if let Ok(topic) = metadata.topic(name) {
+                let indexes = indexes.range(topic.indexes());
+                known.extend(indexes.map(|index| (name, &**topic, *index)));
+            }
+            caller.pace().await;
         }
-        Ok(sizes)
+        let partitions = known.iter().map(|(_, topic, index)| (*topic, *index));
+        let statuses = self.statuses(caller, partitions).await;
+        let mut sizes: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for ((name, _, index), status) in known.into_iter().zip(statuses) {
+            let size = status.map(|status| (index, status.size_bytes));
+            sizes.entry(name).or_default().extend(size);
+            caller.pace().await;
+        }
+        let path = self.config.data_dir.clone();
+        Ok(LogDir {
+            file_system: FileSystem::of(&path).ok(),
+            path,
+            sizes,
+        })
     }
 
     async fn statuses<'a>(

@@ -25,7 +25,7 @@ impl Service {
     }
 
     /// [`Cluster::plan_topics`](crate::cluster::Cluster::plan_topics), with a line for each topic changed.
-    pub async fn plan_audited<R>(
+    pub(super) async fn plan_audited<R>(
         &self,
         caller: &Caller,
         validate_only: bool,

@@ -72,7 +72,7 @@ impl Service {
 
     /// Creates, with the broker's defaults, those of the named topics that do not exist. Gives for
     /// each name why it could not, or `None` if nothing was done.
-    pub async fn create_missing_topics(
+    pub(super) async fn create_missing_topics(
         &self,
         caller: &Caller,
         names: &[Option<&str>],

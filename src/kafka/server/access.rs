@@ -34,9 +34,8 @@ impl Connection {
         cause: &str,
     ) -> Close {
         let caller = self.new_caller("login", client.to_owned());
-        self.server.guard.refusals.add(1);
         self.service()
-            .audit_failed_login(&caller, action, user, cause);
+            .note_failed_login(&caller, action, user, cause);
         Close::Unauthenticated
     }
 }
@@ -63,10 +62,5 @@ impl Context {
     ) -> Result<&'a Arc<Topic>, ApiError> {
         self.service()
             .topic(&self.caller, metadata, operation, name)
-    }
-
-    pub fn audit_change(&self, action: &'static str, resource: impl ToString, detail: String) {
-        self.service()
-            .audit_change(&self.caller, action, resource, detail);
     }
 }

@@ -7,8 +7,9 @@ use std::time::Duration;
 use futures_lite::FutureExt as _;
 
 use super::connection::Connection;
+use super::tls::TLS_BYTES;
 use super::transport::Close;
-use crate::kafka::Server;
+use crate::kafka::{NetworkMemory, Server};
 use crate::model::ShardId;
 use crate::runtime::{Acceptor, Pacer, Socket};
 
@@ -39,19 +40,23 @@ fn deal(server: &Server, stream: TcpStream, peer: SocketAddr, listener: usize) {
         let cause = format!("the broker has its limit of {limit} connections");
         return note_closure(server, peer, &Close::Refused(cause));
     }
-    server
-        .open_connections
-        .set(server.open_connections.get() + 1);
+    let has_tls = server.config.listeners[listener].tls;
+    let bytes = NetworkMemory::PER_CONNECTION + usize::from(has_tls) * TLS_BYTES;
+    if server.connection_bytes() + bytes > server.memory.connection_bytes * server.shard.count() {
+        let cause = "the broker has no memory for another connection; raise --memory";
+        return note_closure(server, peer, &Close::Refused(cause.into()));
+    }
+    server.open_connections.update(|count| count + 1);
+    server.connection_bytes.update(|used| used + bytes);
     let id = server.accepted.replace(server.accepted.get() + 1);
     let to = ShardId(id as usize % server.shard.count());
     server.shard.post(to, move |server: Rc<Server>| {
         server.shard.clone().spawn(async move {
             let close = serve(&server, stream, id, peer, listener).await;
             note_closure(&server, peer, &close.unwrap_or_else(Close::Io));
-            server.shard.post(ShardId(0), |server: Rc<Server>| {
-                server
-                    .open_connections
-                    .set(server.open_connections.get() - 1);
+            server.shard.post(ShardId(0), move |server: Rc<Server>| {
+                server.open_connections.update(|count| count - 1);
+                server.connection_bytes.update(|used| used - bytes);
             });
         });
     });

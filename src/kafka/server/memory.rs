@@ -22,6 +22,13 @@ const REQUEST_OVERHEAD_BYTES: usize = 1 << 10;
 #[derive(Clone, Copy, Debug)]
 pub struct NetworkMemory {
     pub bytes: usize,
+    /// What the connections themselves may take, with all that they can borrow.
+    pub connection_bytes: usize,
+}
+
+impl NetworkMemory {
+    /// An idle connection without TLS.
+    pub const PER_CONNECTION: usize = 6 << 10;
 }
 
 pub struct Memory {
@@ -39,6 +46,8 @@ pub struct Memory {
     pub overdraft: Rc<Budget>,
     /// Places for requests whose answers may be of any size, however small they are themselves.
     pub surveys: Rc<Budget>,
+    /// The room for connections that this shard adds to the process's.
+    pub connection_bytes: usize,
     pub patience: SlowClientPolicy,
     /// On shard 0: the process's one [`OversizePermit`], and who has it.
     turn: Rc<Budget>,
@@ -47,7 +56,8 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(NetworkMemory { bytes }: NetworkMemory) -> Self {
+    pub fn new(memory: NetworkMemory) -> Self {
+        let bytes = memory.bytes;
         let share = |percent: usize| Budget::new(bytes / 100 * percent);
         Self {
             small_requests: share(10),
@@ -56,6 +66,7 @@ impl Memory {
             sessions: share(10),
             fetched: Lanes::new(bytes / 100 * 35),
             answers: share(5),
+            connection_bytes: memory.connection_bytes,
             overdraft: Budget::new(1),
             surveys: Budget::new(SURVEYS_AT_ONCE),
             patience: SlowClientPolicy::default(),

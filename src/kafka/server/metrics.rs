@@ -99,7 +99,6 @@ impl Server {
             &[],
             metrics.sent_bytes.get() as f64,
         );
-        self.guard.report(self.shard.id().0 == 0, &mut report);
         let shard = self.shard.id().to_string();
         for (name, budgets) in self.memory.budgets() {
             let labels = [("shard", shard.as_str()), ("budget", name)];

@@ -17,8 +17,7 @@ use crate::kafka::api::ApiId;
 use crate::kafka::wire::reply::Reply;
 use crate::kafka::{Context, text};
 use crate::model::{ApiError, ErrorCode, Excerpt, Mechanism};
-use crate::runtime::Pacer;
-use crate::security::{Entropy, Exchange, Principal, Rejection, Step};
+use crate::security::{Exchange, Principal, Rejection, Step};
 
 /// How long a client has for TLS and SASL together.
 const LOGIN_TIME: Duration = Duration::from_secs(10);
@@ -124,7 +123,7 @@ impl Connection {
             return Err(ApiError::new(ErrorCode::IllegalSaslState, message));
         };
         let mechanism = attempt.mechanism;
-        let outcome = match self.take_step(attempt.exchange, token).await {
+        let outcome = match self.service().login_step(attempt.exchange, token).await {
             Ok(Step::Continue(exchange, token)) => {
                 self.session.attempt.replace(Some(Attempt {
                     exchange,
@@ -150,30 +149,14 @@ impl Connection {
         Err(ApiError::new(ErrorCode::SaslAuthenticationFailed, message))
     }
 
-    async fn take_step(&self, exchange: Exchange, token: &[u8]) -> Result<Step, Rejection> {
-        let guard = &self.server.guard;
-        let _turn = match exchange {
-            Exchange::Plain => Some(guard.stretching.lock().await),
-            _ => None,
-        };
-        let nonce = uuid::Uuid::new_v4().simple().to_string();
-        let entropy = Entropy {
-            nonce: &nonce,
-            secret: &guard.keyring.secret,
-        };
-        let users = self.server.cluster.metadata().users.clone();
-        let pacer = &mut Pacer::new(self.server.scheduler());
-        exchange.step(token, &users, entropy, pacer).await
-    }
-
     fn log_in(&self, user: String, mechanism: Mechanism) -> Result<(), Rejection> {
-        let (guard, principal) = (&self.server.guard, Principal::user(&user));
+        let principal = Principal::user(&user);
         match self.session.login.get() {
-            None => guard.logins.add(1),
+            None => self.service().note_login(false),
             Some(login)
                 if login.mechanism == mechanism && *self.principal.borrow() == principal =>
             {
-                guard.renewals.add(1);
+                self.service().note_login(true);
             }
             Some(_) => {
                 let cause = "a connection cannot change its user or its mechanism";

@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::guard::{Guard, Keyring};
 use super::memory::{Memory, NetworkMemory};
 use super::metrics::Metrics;
 use crate::cluster::Cluster;
@@ -20,23 +19,18 @@ pub struct Server {
     pub(in crate::kafka) config: Arc<BrokerConfig>,
     pub(in crate::kafka) memory: Memory,
     pub(in crate::kafka) metrics: Metrics,
-    pub(in crate::kafka) guard: Guard,
     pub(in crate::kafka) refusal_log: LogLimiter,
     pub(in crate::kafka) closure_log: LogLimiter,
-    /// On shard 0, the connections of the whole process: those that are open, and all so far.
+    /// On shard 0, the connections of the whole process: those that are open, their memory, and all so far.
     pub(in crate::kafka) open_connections: Cell<usize>,
+    pub(in crate::kafka) connection_bytes: Cell<usize>,
     pub(in crate::kafka) accepted: Cell<u64>,
     pub(in crate::kafka) stopping: Cell<bool>,
 }
 
 impl Server {
     /// The shard must have its [`Cluster`] and its [`Service`].
-    pub fn new(
-        shard: Rc<Shard>,
-        config: Arc<BrokerConfig>,
-        memory: NetworkMemory,
-        keyring: Keyring,
-    ) -> Rc<Self> {
+    pub fn new(shard: Rc<Shard>, config: Arc<BrokerConfig>, memory: NetworkMemory) -> Rc<Self> {
         let server = Rc::new(Self {
             cluster: shard.service(),
             service: shard.service(),
@@ -44,10 +38,10 @@ impl Server {
             config,
             memory: Memory::new(memory),
             metrics: Metrics::default(),
-            guard: Guard::new(keyring),
             refusal_log: LogLimiter::default(),
             closure_log: LogLimiter::default(),
             open_connections: Cell::new(0),
+            connection_bytes: Cell::new(0),
             accepted: Cell::new(0),
             stopping: Cell::new(false),
         });
@@ -57,9 +51,9 @@ impl Server {
         server
     }
 
-    /// Of the whole process. Only shard 0 knows it.
-    pub fn connection_count(&self) -> usize {
-        self.open_connections.get()
+    /// What the connections of the whole process may hold. Only shard 0 knows it.
+    pub fn connection_bytes(&self) -> usize {
+        self.connection_bytes.get()
     }
 
     /// Starts no further request. Those under way are still answered.

@@ -14,17 +14,15 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use crate::cluster::{Metadata, Topic};
+use super::topics::broker_ids;
+use crate::cluster::Topic;
 use crate::kafka::server::transport::Close;
 use crate::kafka::wire::draft::Draft;
 use crate::kafka::{Context, text};
-use crate::model::{
-    ApiError, Endpoint, ErrorCode, NodeId, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, TopicId,
-    validate_topic_name,
-};
+use crate::model::{ApiError, Endpoint, ErrorCode, NodeId, TopicId};
 use crate::security::Operation::{self, *};
 use crate::security::Resource;
-use crate::service::WAVE;
+use crate::service::{CoordinatorKey, PartitionView, TopicSelector, invalid};
 
 const TOPIC_OPERATIONS: &[Operation] = &[
     Read,
@@ -61,33 +59,18 @@ pub async fn metadata(
     let asked = topics.into_iter().flatten();
     let asked = asked.map(|it| seen.insert((&it.name, it.topic_id)).then_some(it));
     let asked = Vec::from_iter(context.collect(asked).await.into_iter().flatten());
-    let creates = request.allow_auto_topic_creation && context.server.config.auto_create_topics;
-    let mut refusals = Vec::new();
-    for wave in asked.chunks(WAVE) {
-        let refused = match creates {
-            true => {
-                let names = Vec::from_iter(wave.iter().map(|it| name_of(it)));
-                context
-                    .service()
-                    .create_missing_topics(&context.caller, &names)
-                    .await
-            }
-            false => None,
-        };
-        refusals.extend(refused.unwrap_or_else(|| vec![None; wave.len()]));
-        context.pace().await;
-    }
+    let (service, caller) = (context.service(), &context.caller);
+    let selectors = context.collect(asked.iter().map(|it| selector(it))).await;
+    let refusals = match request.allow_auto_topic_creation {
+        true => service.create_on_first_use(caller, &selectors).await,
+        false => vec![None; asked.len()],
+    };
 
     let metadata = cluster.metadata();
-    let mut visible = Vec::new();
-    for topic in metadata.topics().take_while(|_| topics.is_none()) {
-        visible.extend(
-            context
-                .may(Describe, Resource::Topic(&topic.name))
-                .then_some(topic),
-        );
-        context.pace().await;
-    }
+    let visible = match topics {
+        None => service.visible_topics(caller, &metadata).await,
+        Some(_) => Vec::new(),
+    };
     if !cluster.has_majority() {
         // A client would go on asking the connection that it has.
         context.closing.set(Some(Close::CutOff));
@@ -112,7 +95,8 @@ pub async fn metadata(
     }
     for (asked, refusal) in asked.into_iter().zip(refusals) {
         let refusal = refusal.map(|code| ApiError::new(code, ""));
-        match refusal.map_or_else(|| find(context, &metadata, asked), Err) {
+        let find = || service.describe_topic(caller, &metadata, selector(asked));
+        match refusal.map_or_else(find, Err) {
             Ok(topic) => describe_topic(context, topic, with_operations, draft).await?,
             Err(error) => {
                 let nameless = (context.version < 12).then(TopicName::default);
@@ -127,24 +111,12 @@ pub async fn metadata(
     draft.close(rest).await
 }
 
-/// The name that a topic is asked for by. An id, if there is one, takes its place.
-fn name_of(asked: &MetadataRequestTopic) -> Option<&str> {
-    let name = asked.name.as_ref().map(|name| name.as_str());
-    name.filter(|_| asked.topic_id.is_nil())
-}
-
-fn find<'a>(
-    context: &Context,
-    metadata: &'a Metadata,
-    asked: &MetadataRequestTopic,
-) -> Result<&'a Topic, ApiError> {
-    let Some(name) = name_of(asked) else {
-        let (service, id) = (context.service(), TopicId(asked.topic_id));
-        return Ok(service.topic_by_id(&context.caller, metadata, Describe, id)?);
-    };
-    context.authorize(Describe, Resource::Topic(name))?;
-    validate_topic_name(name)?;
-    Ok(metadata.topic(name)?)
+/// An id, if there is one, takes the place of the name.
+fn selector(asked: &MetadataRequestTopic) -> TopicSelector<'_> {
+    match &asked.name {
+        Some(name) if asked.topic_id.is_nil() => TopicSelector::Name(name),
+        _ => TopicSelector::Id(TopicId(asked.topic_id)),
+    }
 }
 
 async fn describe_topic(
@@ -153,20 +125,19 @@ async fn describe_topic(
     with_operations: bool,
     draft: &mut Draft<'_>,
 ) -> Result<(), Close> {
-    let ids = |nodes: &[NodeId]| nodes.iter().map(|node| BrokerId(node.0)).collect();
-    let partitions = topic.indexes().zip(&topic.partitions);
-    let partitions = partitions.map(|(index, placement)| {
-        let down = placement.holders().iter();
-        let down = down.filter(|node| context.version >= 5 && !context.cluster().is_live(**node));
-        let response = MetadataResponsePartition::default()
-            .with_partition_index(index)
-            .with_replica_nodes(ids(placement.holders()))
-            .with_offline_replicas(ids(&Vec::from_iter(down.copied())));
-        match context.cluster().leader(topic, index) {
+    let partitions = context.service().partition_views(topic, 0);
+    let partitions = partitions.map(|view: PartitionView| {
+        let mut response = MetadataResponsePartition::default()
+            .with_partition_index(view.index)
+            .with_replica_nodes(broker_ids(view.replicas));
+        if context.version >= 5 {
+            response.offline_replicas = broker_ids(&view.offline);
+        }
+        match view.leader {
             Ok((leader, epoch, in_sync)) => response
                 .with_leader_id(BrokerId(leader.0))
                 .with_leader_epoch(epoch.0)
-                .with_isr_nodes(ids(&in_sync)),
+                .with_isr_nodes(broker_ids(&in_sync)),
             Err(error) => response
                 .with_error_code(context.refuse(&error))
                 .with_leader_id(BrokerId(-1)),
@@ -271,20 +242,14 @@ async fn coordinator(
     key_type: i8,
     key: &str,
 ) -> Result<(NodeId, Endpoint), ApiError> {
-    let (name, resource) = match key_type {
-        0 => (OFFSETS_TOPIC, Resource::Group(key)),
-        1 => (TRANSACTIONS_TOPIC, Resource::TransactionalId(key)),
-        _ => {
-            let message = "Only groups and transactions have coordinators";
-            return Err(ApiError::new(ErrorCode::InvalidRequest, message));
-        }
+    let key = match key_type {
+        0 => CoordinatorKey::Group(key),
+        1 => CoordinatorKey::Transaction(key),
+        _ => return Err(invalid("Only groups and transactions have coordinators")),
     };
-    context.authorize(Describe, resource)?;
-    let unavailable = |message| ApiError::new(ErrorCode::CoordinatorNotAvailable, message);
-    let topic = context.cluster().internal_topic(name).await;
-    let topic = topic.map_err(|error| unavailable(error.message))?;
-    let leader = context.cluster().leader(&topic, topic.index_for(key));
-    let (leader, ..) = leader.map_err(|error| unavailable(error.message))?;
+    let service = context.service();
+    let leader = service.find_coordinator(&context.caller, key).await?;
     let broker = context.brokers().into_iter().find(|(id, _)| *id == leader);
-    broker.ok_or_else(|| unavailable("The coordinator's address is unknown".into()))
+    let message = "The coordinator's address is unknown";
+    broker.ok_or_else(|| ApiError::new(ErrorCode::CoordinatorNotAvailable, message))
 }

@@ -16,14 +16,13 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use crate::cluster::{Layout, Metadata, Planner, TopicRecord};
+use crate::cluster::{Layout, TopicRecord};
 use crate::kafka::handlers::configs::describe_configs::source_code;
 use crate::kafka::server::transport::Close;
 use crate::kafka::wire::draft::Draft;
 use crate::kafka::{Context, text};
 use crate::model::{ApiError, ErrorCode, NodeId, TopicId};
-pub use crate::service::invalid;
-use crate::service::{NewPartitions, NewTopic, TopicSelector, listed_twice};
+use crate::service::{NewPartitions, NewTopic, TopicSelector, invalid, listed_twice};
 
 /// Keeps the first of the items with the same key, each with an error if it had a twin.
 async fn refuse_duplicates<T, K: Hash + Eq>(
@@ -43,16 +42,8 @@ async fn refuse_duplicates<T, K: Hash + Eq>(
     unique
 }
 
-/// [`Service::plan_audited`](crate::service::Service::plan_audited), for this request's caller.
-pub async fn plan_audited<R>(
-    context: &Context,
-    validate_only: bool,
-    plan: impl FnMut(&Metadata, &mut Planner) -> R,
-) -> Result<R, ApiError> {
-    context
-        .service()
-        .plan_audited(&context.caller, validate_only, plan)
-        .await
+pub fn broker_ids(nodes: &[NodeId]) -> Vec<BrokerId> {
+    nodes.iter().map(|node| BrokerId(node.0)).collect()
 }
 
 pub fn nodes(brokers: &[BrokerId]) -> Vec<NodeId> {

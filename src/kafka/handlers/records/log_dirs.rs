@@ -1,7 +1,5 @@
 //! What partitions hold: DescribeLogDirs, DescribePartitions, and the config that older commands read.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult as Entry;
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
@@ -13,7 +11,6 @@ use crate::kafka::handlers::configs::describe_configs::{source_code, type_code};
 use crate::kafka::{Context, text};
 use crate::model::{ApiError, ConfigSource, Kind};
 use crate::protocol::{DescribePartitionsRequest, DescribePartitionsResponse, PartitionReport};
-use crate::runtime::FileSystem;
 use crate::service::LedPartition;
 
 /// DescribeConfigs reports it only when it is asked for by name.
@@ -26,38 +23,28 @@ pub async fn describe_log_dirs(
     request: DescribeLogDirsRequest,
 ) -> DescribeLogDirsResponse {
     let response = DescribeLogDirsResponse::default();
-    let mut asked: BTreeMap<&str, BTreeSet<i32>> = BTreeMap::new();
-    for topic in request.topics.iter().flatten() {
-        let indexes = asked.entry(&topic.topic).or_default();
-        indexes.extend(&topic.partitions);
-    }
-    let is_asked = |topic: &str, index| {
-        let indexes = asked.get(topic);
-        request.topics.is_none() || indexes.is_some_and(|indexes| indexes.contains(&index))
-    };
-    let sizes = match context
-        .service()
-        .replica_sizes(&context.caller, is_asked)
-        .await
-    {
-        Ok(sizes) => sizes,
+    let (caller, metadata) = (&context.caller, context.cluster().metadata());
+    let asked = request.topics.as_ref();
+    let asked = asked.map(|all| all.iter().map(|it| (&**it.topic, &it.partitions[..])));
+    let asked = caller.partition_set(&metadata, asked).await;
+    let dir = match context.service().describe_log_dir(caller, asked).await {
+        Ok(dir) => dir,
         Err(error) => return response.with_error_code(context.refuse(&error)),
     };
-    let topics = sizes.into_iter().map(|(name, sizes)| {
+    let topics = dir.sizes.into_iter().map(|(name, sizes)| {
         let partitions = sizes.into_iter().map(|(index, size_bytes)| {
             DescribeLogDirsPartition::default()
                 .with_partition_index(index)
                 .with_partition_size(size_bytes as i64)
         });
         DescribeLogDirsTopic::default()
-            .with_name(TopicName(text(&name)))
+            .with_name(TopicName(text(name)))
             .with_partitions(partitions.collect())
     });
-    let data_dir = &context.server.config.data_dir;
     let mut result = DescribeLogDirsResult::default()
-        .with_log_dir(text(&data_dir.to_string_lossy()))
-        .with_topics(topics.collect());
-    if let Ok(file_system) = FileSystem::of(data_dir) {
+        .with_log_dir(text(&dir.path.to_string_lossy()))
+        .with_topics(context.collect(topics).await);
+    if let Some(file_system) = dir.file_system {
         result.total_bytes = file_system.total_bytes as i64;
         result.usable_bytes = file_system.usable_bytes as i64;
     }

@@ -1,7 +1,5 @@
 //! ListOffsets, OffsetForLeaderEpoch and DeleteRecords: the positions in a partition's log.
 
-use std::rc::Rc;
-
 use kafka_protocol::messages::delete_records_response::{
     DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
 };
@@ -16,83 +14,38 @@ use kafka_protocol::messages::{
     OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse,
 };
 
-use super::fetch::check_leader_epoch;
-use crate::cluster::{Metadata, Route};
 use crate::kafka::Context;
 use crate::kafka::server::bulk::merge_mentions;
-use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset};
-use crate::partition::{Partition, TimeQuery};
-use crate::security::{Operation, Resource};
-use crate::service::{RecordDeletion, listed_twice};
+use crate::model::{ApiError, ErrorCode, LeaderEpoch};
+use crate::service::{LogPosition, LogQuery, RecordDeletion};
 
 /// What a ListOffsets timestamp asks for.
-#[derive(Clone, Copy)]
-enum Position {
-    End,
-    Start,
-    /// The end of tiered storage, of which there is none.
-    Tiered,
-    AtTime(i64),
-    LatestTime,
-}
-
-struct Lookup {
-    position: Position,
-    leader_epoch: i32,
-    committed_only: bool,
-}
-
-impl Position {
-    fn parse(timestamp: i64, version: i16) -> Result<Self, ApiError> {
-        Ok(match (timestamp, version) {
-            (0.., _) => Self::AtTime(timestamp),
-            (-1, _) => Self::End,
-            (-2, _) | (-4, 8..) => Self::Start,
-            (-3, 7..) => Self::LatestTime,
-            (-5, 9..) => Self::Tiered,
-            _ => {
-                let message = format!("ListOffsets v{version} has no timestamp {timestamp}");
-                return Err(ApiError::new(ErrorCode::UnsupportedVersion, message));
-            }
-        })
-    }
-}
-
-fn route(
-    context: &Context,
-    metadata: &Metadata,
-    topic: &str,
-    index: i32,
-) -> Result<Route, ApiError> {
-    let topic = context.topic(metadata, Operation::Describe, topic)?;
-    context.cluster().route(topic, index)
+fn position(timestamp: i64, version: i16) -> Result<LogPosition, ApiError> {
+    Ok(match (timestamp, version) {
+        (0.., _) => LogPosition::AtTime(timestamp),
+        (-1, _) => LogPosition::End,
+        (-2, _) | (-4, 8..) => LogPosition::Start,
+        (-3, 7..) => LogPosition::LatestTime,
+        (-5, 9..) => LogPosition::Tiered,
+        _ => {
+            let message = format!("ListOffsets v{version} has no timestamp {timestamp}");
+            return Err(ApiError::new(ErrorCode::UnsupportedVersion, message));
+        }
+    })
 }
 
 pub async fn list_offsets(context: &Context, request: ListOffsetsRequest) -> ListOffsetsResponse {
-    let metadata = context.cluster().metadata();
-    let asked = || {
-        let topics = request.topics.iter();
-        topics.flat_map(|topic| topic.partitions.iter().map(|p| (topic.name.as_str(), p)))
-    };
-    let named = asked().map(|(name, partition)| (name, partition.partition_index));
-    let mentions = context.caller.count_mentions(named).await;
-    let jobs = asked().map(|(name, partition)| {
-        let route = route(context, &metadata, name, partition.partition_index)?;
-        if mentions[&(name, partition.partition_index)] > 1 {
-            return Err(listed_twice());
-        }
-        let lookup = Lookup {
-            position: Position::parse(partition.timestamp, context.version)?,
-            leader_epoch: partition.current_leader_epoch,
-            committed_only: request.isolation_level == 1,
-        };
-        Ok((route, lookup))
+    let queries = request.topics.iter().flat_map(|topic| {
+        topic.partitions.iter().map(|it| LogQuery {
+            topic: &topic.name,
+            index: it.partition_index,
+            known_epoch: it.current_leader_epoch,
+            asked: position(it.timestamp, context.version),
+        })
     });
-    let mut outcomes = context
-        .service()
-        .scatter(&context.caller, jobs, look_up)
-        .await
-        .into_iter();
+    let (service, committed_only) = (context.service(), request.isolation_level == 1);
+    let found = service.list_offsets(&context.caller, queries, committed_only);
+    let mut outcomes = found.await.into_iter();
     let mut topics = Vec::new();
     for topic in &request.topics {
         let partitions = topic.partitions.iter().zip(&mut outcomes);
@@ -100,10 +53,14 @@ pub async fn list_offsets(context: &Context, request: ListOffsetsRequest) -> Lis
             let response = ListOffsetsPartitionResponse::default()
                 .with_partition_index(partition.partition_index);
             match outcome {
-                Ok(Some((offset, timestamp, epoch))) => response
-                    .with_offset(offset.0)
-                    .with_timestamp(timestamp)
-                    .with_leader_epoch(if context.version >= 4 { epoch.0 } else { -1 }),
+                Ok(Some(found)) => response
+                    .with_offset(found.offset.0)
+                    .with_timestamp(found.timestamp)
+                    .with_leader_epoch(if context.version >= 4 {
+                        found.epoch.0
+                    } else {
+                        -1
+                    }),
                 Ok(None) => response,
                 Err(error) => response.with_error_code(context.refuse(&error)),
             }
@@ -114,48 +71,19 @@ pub async fn list_offsets(context: &Context, request: ListOffsetsRequest) -> Lis
     ListOffsetsResponse::default().with_topics(topics)
 }
 
-/// An offset, its timestamp or -1, and its leader epoch.
-async fn look_up(
-    partition: Rc<Partition>,
-    lookup: Lookup,
-) -> Result<Option<(Offset, i64, LeaderEpoch)>, ApiError> {
-    let epoch = check_leader_epoch(&partition, lookup.leader_epoch)?;
-    let (marks, committed_only) = (partition.marks(), lookup.committed_only);
-    let at_time = |query| partition.offset_at_time(query, committed_only);
-    let found = match lookup.position {
-        Position::End => return Ok(Some((marks.limit(committed_only), -1, epoch))),
-        Position::Start => Some((marks.log_start, -1)),
-        Position::Tiered => None,
-        Position::AtTime(time) => at_time(TimeQuery::AtOrAfter(time)).await?,
-        Position::LatestTime => at_time(TimeQuery::Latest).await?,
-    };
-    Ok(found.map(|(offset, time)| (offset, time, partition.epoch_at(offset))))
-}
-
 pub async fn offset_for_leader_epoch(
     context: &Context,
     request: OffsetForLeaderEpochRequest,
 ) -> OffsetForLeaderEpochResponse {
-    let metadata = context.cluster().metadata();
-    let is_broker = context.may(Operation::ClusterAction, Resource::Cluster);
-    let jobs = request.topics.iter().flat_map(|topic| {
-        topic.partitions.iter().map(|asked| {
-            let (name, index) = (&topic.topic, asked.partition);
-            let route = match is_broker {
-                true => context.cluster().route(metadata.topic(name)?, index)?,
-                false => route(context, &metadata, name, index)?,
-            };
-            Ok((route, (asked.current_leader_epoch, asked.leader_epoch)))
+    let queries = request.topics.iter().flat_map(|topic| {
+        topic.partitions.iter().map(|it| LogQuery {
+            topic: &topic.topic,
+            index: it.partition,
+            known_epoch: it.current_leader_epoch,
+            asked: LeaderEpoch(it.leader_epoch),
         })
     });
-    let ends = context.service().scatter(
-        &context.caller,
-        jobs,
-        |partition, (current, asked)| async move {
-            check_leader_epoch(&partition, current)?;
-            Ok(partition.end_of_epoch(LeaderEpoch(asked)))
-        },
-    );
+    let ends = context.service().ends_of_epochs(&context.caller, queries);
     let mut outcomes = ends.await.into_iter();
     let mut topics = Vec::new();
     for topic in &request.topics {

@@ -64,7 +64,8 @@ pub async fn describe_acls(
 ) -> Result<(), Close> {
     let found = context
         .service()
-        .describe_acls(&context.caller, filter!(request));
+        .describe_acls(&context.caller, filter!(request))
+        .await;
     let (code, message) = context.status(&found);
     let found = found.unwrap_or_default();
     let response = DescribeAclsResponse::default()

@@ -14,7 +14,6 @@ use futures_lite::FutureExt as _;
 use kafka_protocol::messages::FetchRequest;
 
 use self::encode::{Part, encode};
-pub use self::read::check_leader_epoch;
 use self::round::{Plan, Round};
 use self::session::{Entry, Session};
 use self::share::Appetite;

@@ -10,6 +10,7 @@ use crate::kafka::Server;
 use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionKey};
 use crate::partition::{FetchQuery, Fetched, Partition, Partitions, Watermarks};
 use crate::runtime::Pacer;
+use crate::service::check_leader_epoch;
 
 /// An ordinary fetch has fewer, and is never interrupted.
 const ASKS_PER_SLICE: usize = 256;
@@ -30,18 +31,6 @@ pub struct Order {
     /// The ask to start at, going round.
     pub first: usize,
     pub committed_only: bool,
-}
-
-/// Compares the epoch that a client knows, unless that is -1, with the leader's.
-pub fn check_leader_epoch(partition: &Partition, known: i32) -> Result<LeaderEpoch, ApiError> {
-    let epoch = partition.leader_epoch()?;
-    let code = match known {
-        _ if known < 0 || known == epoch.0 => return Ok(epoch),
-        _ if known < epoch.0 => ErrorCode::FencedLeaderEpoch,
-        _ => ErrorCode::UnknownLeaderEpoch,
-    };
-    let message = format!("The leader's epoch is {epoch}, not {known}");
-    Err(ApiError::new(code, message))
 }
 
 pub fn nothing(marks: Watermarks) -> Fetched {
