@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::prelude::*;
 
 /// Targets that filters may name, and where their modules are.
 const MOVED_TARGETS: [(&str, &str); 3] = [
@@ -41,16 +42,17 @@ pub fn start(format: LogFormat, filter: &str) {
         .iter()
         .fold(filter.to_owned(), |all, (old, new)| all.replace(old, new));
     // A quieter log must not silence the audit by accident. Naming it overrides this.
-    let filter = EnvFilter::new(format!("info,audit=info,rustls=error,{filter}"));
+    let filter =
+        crate::runtime::adjustable_filter(&format!("info,audit=info,rustls=error,{filter}"));
+    let filtered = tracing_subscriber::registry().with(filter);
     let colour =
         io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty());
-    let logger = tracing_subscriber::fmt()
-        .with_env_filter(filter)
+    let logger = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
         .log_internal_errors(false);
     match format {
-        LogFormat::Text => logger.with_ansi(colour).init(),
-        LogFormat::Json => logger.json().flatten_event(true).init(),
+        LogFormat::Text => filtered.with(logger.with_ansi(colour)).init(),
+        LogFormat::Json => filtered.with(logger.json().flatten_event(true)).init(),
     }
 }
 

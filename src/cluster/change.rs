@@ -10,7 +10,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::Placement;
-use crate::model::{Endpoint, FormatLevel, NodeId, Offset, PartitionKey, TopicConfig, TopicId};
+use crate::model::{
+    ConfigScope, ConfigValues, Endpoint, FormatLevel, NodeId, Offset, PartitionKey, TopicConfig,
+    TopicId,
+};
 use crate::security::{Acl, Credential};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +33,8 @@ pub enum Change {
     Formed,
     /// Every node has taken this format.
     FormatLevel(FormatLevel),
+    /// All that is set on the scope. From format level 2.
+    Config(ConfigScope, ConfigValues),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +78,10 @@ impl Change {
             Self::Node(id, record) => (format!("node/{id}"), record.as_ref().map(json)),
             Self::Formed => ("cluster/formed".into(), Some("{}".into())),
             Self::FormatLevel(level) => ("cluster/format-level".into(), Some(json(level))),
+            Self::Config(scope, values) => {
+                let key = format!("config/{}", String::from_utf8_lossy(&json(scope)));
+                (key, (!values.is_empty()).then(|| json(values)))
+            }
             // An ACL has no name but all that it says.
             Self::Acl(acl) | Self::DeleteAcl(acl) => {
                 let key = format!("acl/{}", String::from_utf8_lossy(&json(acl)));
@@ -101,6 +110,10 @@ impl Change {
             (Some(("cluster", "formed")), Some(_)) => Self::Formed,
             (Some(("cluster", "format-level")), Some(value)) => {
                 Self::FormatLevel(serde_json::from_slice(value)?)
+            }
+            (Some(("config", scope)), value) => {
+                let values = value.map(serde_json::from_slice).transpose()?;
+                Self::Config(serde_json::from_str(scope)?, values.unwrap_or_default())
             }
             (Some(("acl", acl)), Some(_)) => Self::Acl(serde_json::from_str(acl)?),
             (Some(("acl", acl)), None) => Self::DeleteAcl(serde_json::from_str(acl)?),
@@ -131,6 +144,18 @@ mod tests {
             ("cluster/format-level", Some("2")),
             ("user/a/b", Some(user)),
             ("user/a", None),
+            (r#"config/"features""#, Some(r#"{"share.version":"0"}"#)),
+            (r#"config/"all_brokers""#, Some(r#"{"a":"1","b":"2"}"#)),
+            (r#"config/{"broker":3}"#, None),
+            (r#"config/{"group":"a/b"}"#, None),
+            (
+                r#"config/{"quota":{"user":"default","client_id":{"named":"a"}}}"#,
+                None,
+            ),
+            (
+                r#"config/{"quota":{"user":null,"client_id":"default"}}"#,
+                None,
+            ),
             (acl, Some("{}")),
             (acl, None),
             ("topic/a", Some(topic)),

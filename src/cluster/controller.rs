@@ -19,7 +19,7 @@ use super::replicas::{self, METADATA_LOG};
 use super::{Change, Cluster, Metadata};
 use crate::model::{ApiError, ErrorCode, Offset};
 use crate::partition::{Partition, Partitions};
-use crate::runtime::{AsyncMutex, Signal};
+use crate::runtime::{AsyncMutex, Pacer, Signal};
 
 const RETRY: Duration = Duration::from_secs(1);
 const UNREADABLE: &str = "cannot read the metadata log";
@@ -188,8 +188,25 @@ impl Controller {
         let (version, changes) = read_changes(log, known.version).await?;
         let mut metadata = known.clone();
         metadata.version = version;
-        for change in changes {
-            metadata.apply(change, &self.cluster.config.topic_defaults)?;
+        let mut pacer = Pacer::new(self.cluster.shard.scheduler());
+        let started_with = &self.cluster.config.topic_defaults;
+        // The defaults come first, since a topic may hold together only under the new ones.
+        let (configs, others): (Vec<_>, _) =
+            (changes.into_iter()).partition(|it| matches!(it, Change::Config(..)));
+        for change in configs {
+            metadata.apply(change, started_with)?;
+        }
+        let defaults = metadata.configs.topic_defaults(started_with);
+        for change in others {
+            metadata.apply(change, &defaults)?;
+        }
+        if defaults != known.configs.topic_defaults(started_with) {
+            for topic in Vec::from_iter(metadata.topics().cloned()) {
+                if topic.resolve(&defaults)? != *topic.log_config {
+                    metadata.apply(Change::Topic(topic.record(topic.version)), &defaults)?;
+                }
+                pacer.pace().await;
+            }
         }
         Ok(Arc::new(metadata))
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::{Change, NodeRecord, Placement, TopicRecord};
 use crate::model::{
-    ApiError, ErrorCode, Excerpt, FormatLevel, LogConfig, NodeId, Offset, PartitionKey,
-    PartitionName, TopicConfig, TopicId, is_internal_topic, validate_topic_name,
+    ApiError, DynamicConfigs, ErrorCode, Excerpt, FormatLevel, LogConfig, NodeId, Offset,
+    PartitionKey, PartitionName, TopicConfig, TopicId, is_internal_topic, validate_topic_name,
 };
 use crate::security::{Acls, Users};
 
@@ -17,6 +17,7 @@ pub struct Metadata {
     pub next_producer_id: i64,
     pub users: Arc<Users>,
     pub acls: Arc<Acls>,
+    pub configs: Arc<DynamicConfigs>,
     /// Empty on a single node.
     pub nodes: BTreeMap<NodeId, NodeRecord>,
     pub is_formed: bool,
@@ -90,6 +91,7 @@ impl Metadata {
             }
             Change::Acl(acl) => Arc::make_mut(&mut self.acls).insert(acl),
             Change::DeleteAcl(acl) => Arc::make_mut(&mut self.acls).remove(&acl),
+            Change::Config(scope, values) => Arc::make_mut(&mut self.configs).set(scope, values),
             Change::Node(id, Some(record)) => _ = self.nodes.insert(id, record),
             Change::Node(id, None) => _ = self.nodes.remove(&id),
             Change::Formed => self.is_formed = true,
@@ -117,6 +119,11 @@ pub fn unknown_topic(name: &str) -> ApiError {
     ApiError::new(ErrorCode::UnknownTopicOrPartition, message)
 }
 
+fn conflict(topic: &str, error: ApiError) -> ApiError {
+    let message = format!("topic {topic} conflicts with the topic defaults: {error}");
+    ApiError::new(error.code, message)
+}
+
 impl TopicRecord {
     /// The broker's defaults for this topic. None apply to its own logs, whose records they could end.
     pub fn defaults<'a>(name: &str, defaults: &'a TopicConfig) -> &'a TopicConfig {
@@ -136,11 +143,9 @@ impl TopicRecord {
 impl Topic {
     fn new(record: TopicRecord, defaults: &TopicConfig) -> Result<Self, ApiError> {
         validate_topic_name(&record.name)?;
-        let log_config = record.resolve(defaults).map_err(|error| {
-            let name = &record.name;
-            let message = format!("topic {name} conflicts with the topic defaults: {error}");
-            ApiError::new(error.code, message)
-        })?;
+        let log_config = record
+            .resolve(defaults)
+            .map_err(|error| conflict(&record.name, error))?;
         Ok(Self {
             id: record.id,
             name: record.name.into(),
@@ -149,6 +154,14 @@ impl Topic {
             config: record.config,
             log_config: Arc::new(log_config),
         })
+    }
+
+    /// What would be in force under other defaults.
+    pub fn resolve(&self, defaults: &TopicConfig) -> Result<LogConfig, ApiError> {
+        let resolved = self
+            .config
+            .resolve(TopicRecord::defaults(&self.name, defaults));
+        resolved.map_err(|error| conflict(&self.name, error))
     }
 
     pub fn is_internal(&self) -> bool {

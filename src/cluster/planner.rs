@@ -25,6 +25,7 @@ pub enum Layout {
 /// Gathers the changes of one request, so that each is checked against those before it.
 pub struct Planner<'a> {
     config: &'a BrokerConfig,
+    topic_defaults: TopicConfig,
     /// Those that are up come first, and there are `live` of them.
     nodes: Vec<NodeId>,
     live: usize,
@@ -47,6 +48,7 @@ impl<'a> Planner<'a> {
     ) -> Self {
         let mut planner = Self {
             config,
+            topic_defaults: metadata.configs.topic_defaults(&config.topic_defaults),
             live: live.len().max(1),
             nodes: [live, down].concat(),
             version: metadata.next_version(),
@@ -102,7 +104,7 @@ impl<'a> Planner<'a> {
             partitions: Vec::new(),
             config,
         };
-        record.resolve(&self.config.topic_defaults)?;
+        record.resolve(&self.topic_defaults)?;
         self.extend(&mut record, layout)?;
         self.names.insert(printed, name.to_owned());
         self.changes.push(Change::Topic(record.clone()));
@@ -154,7 +156,7 @@ impl<'a> Planner<'a> {
             config,
             ..topic.record(self.version)
         };
-        let log = record.resolve(&self.config.topic_defaults)?;
+        let log = record.resolve(&self.topic_defaults)?;
         if topic.is_internal() && (log.delete || !log.compact || log.keep.is_some()) {
             let message = "An internal topic must keep cleanup.policy=compact and no whittle.keep";
             return Err(ApiError::new(ErrorCode::InvalidConfig, message));

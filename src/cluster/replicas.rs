@@ -105,6 +105,11 @@ fn assignment(topic: &Topic, index: i32, me: NodeId, maybe_held_through: Offset)
 pub async fn adopt(cluster: Rc<Cluster>, next: Arc<Metadata>) {
     let partitions = cluster.shard.service::<Partitions>();
     cluster.set_metadata(next.clone());
+    if let Some(member) = &cluster.member {
+        let rate = next.configs.catch_up_rate(cluster.config.node_id);
+        let rate = rate.unwrap_or(member.config.catch_up_bytes_per_second);
+        (member.replication.backlogs).set_rate(rate / cluster.shard.count() as u64);
+    }
     let keys = partitions.keys().into_iter();
     let remove = async |key| partitions.remove(key).await;
     stream::iter(keys.filter(|key| !cluster.holds(&next, *key)))

@@ -156,6 +156,17 @@ impl Cluster {
         .await
     }
 
+    /// How many partitions and replicas an internal topic has, or would be given now.
+    pub fn internal_topic_shape(&self, name: &str) -> [usize; 2] {
+        match self.metadata().topic(name) {
+            Ok(topic) => [topic.partitions.len(), topic.partitions[0].replicas.len()],
+            Err(_) => [
+                INTERNAL_PARTITIONS.max(self.shard.count()),
+                self.nodes().len().min(3),
+            ],
+        }
+    }
+
     /// One of the broker's own compacted topics, created on first use.
     pub async fn internal_topic(self: &Rc<Self>, name: &str) -> Result<Arc<Topic>, ApiError> {
         if let Ok(topic) = self.metadata().topic(name) {
@@ -166,7 +177,7 @@ impl Cluster {
         // Compaction leaves the open segment alone, and a start reads all of it.
         config.set("segment.bytes", "8388608")?;
         let layout = Layout::Spread {
-            partitions: Some(INTERNAL_PARTITIONS.max(self.shard.count()) as i32),
+            partitions: Some(self.internal_topic_shape(name)[0] as i32),
             replicas: None,
         };
         let created = self.plan_topics(false, |metadata, planner| match metadata.topic(name) {

@@ -10,12 +10,13 @@ use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, ApiVersionsResponse};
 use kafka_protocol::protocol::{Decodable, Encodable, Request as _};
 
 use super::Context;
-use super::handlers::cluster::{cluster_info, replicas, topics};
-use super::handlers::configs::{alter_configs, describe_configs};
+use super::handlers::cluster::{cluster_info, features, replicas, topic_partitions, topics};
+use super::handlers::configs::{alter_configs, describe_configs, quotas};
 use super::handlers::groups::{group_admin, group_membership, offset_commit, offset_fetch};
 use super::handlers::records::{fetch, log_dirs, log_offsets};
 use super::handlers::security::{acls, users};
 use super::handlers::transactions::{producer_id, transaction_admin, transaction_steps};
+use super::handlers::turned_off;
 use super::server::session;
 use super::server::transport::Close;
 use super::wire::decode::Head;
@@ -161,6 +162,7 @@ pub static APIS: &[Api] = &[
     api!(DeleteAcls, 1..=3, Survey, drafted acls::delete_acls),
     api!(DescribeConfigs, 1..=4, Survey, drafted describe_configs::describe_configs),
     api!(AlterConfigs, 0..=2, Prompt, alter_configs::alter_configs),
+    api!(AlterReplicaLogDirs, 1..=2, Prompt, log_dirs::alter_replica_log_dirs),
     api!(DescribeLogDirs, 1..=4, Survey, log_dirs::describe_log_dirs),
     api!(SaslAuthenticate, 0..=2, Prompt, session::sasl_authenticate),
     api!(CreatePartitions, 0..=3, Prompt, topics::create_partitions),
@@ -170,8 +172,19 @@ pub static APIS: &[Api] = &[
     api!(AlterPartitionReassignments, 0..=1, Prompt, replicas::alter_partition_reassignments),
     api!(ListPartitionReassignments, 0..=0, Survey, replicas::list_partition_reassignments),
     api!(OffsetDelete, 0..=0, Prompt, offset_commit::offset_delete),
+    api!(DescribeClientQuotas, 0..=1, Survey, drafted quotas::describe_client_quotas),
+    api!(AlterClientQuotas, 0..=1, Prompt, quotas::alter_client_quotas),
     api!(DescribeUserScramCredentials, 0..=0, Survey, drafted users::describe_user_scram_credentials),
     api!(AlterUserScramCredentials, 0..=0, Prompt, users::alter_user_scram_credentials),
+    api!(UpdateFeatures, 0..=2, Prompt, features::update_features),
+    api!(ListConfigResources, 0..=1, Survey, drafted describe_configs::list_config_resources),
+    api!(DescribeTopicPartitions, 0..=0, Survey, topic_partitions::describe_topic_partitions),
+    api!(CreateDelegationToken, 1..=3, Prompt, turned_off::create_token),
+    api!(RenewDelegationToken, 1..=2, Prompt, turned_off::renew_token),
+    api!(ExpireDelegationToken, 1..=2, Prompt, turned_off::expire_token),
+    api!(DescribeDelegationToken, 1..=3, Prompt, turned_off::describe_tokens),
+    api!(AddRaftVoter, 0..=0, Prompt, turned_off::add_voter),
+    api!(RemoveRaftVoter, 0..=0, Prompt, turned_off::remove_voter),
     api!(DescribeCluster, 0..=2, Prompt, cluster_info::describe_cluster),
     api!(DescribeProducers, 0..=0, Survey, drafted transaction_admin::describe_producers),
     api!(UnregisterBroker, 0..=0, Prompt, replicas::unregister_broker),
@@ -273,7 +286,7 @@ async fn api_versions(context: &Context, body: Bytes) -> Result<Reply, Close> {
         let code = refusal(ErrorCode::InvalidRequest, "The software's name is invalid");
         return context.reply(&ApiVersionsResponse::default().with_error_code(code));
     }
-    context.reply(&response)
+    context.reply(&features::with_features(context, response))
 }
 
 fn is_software_name(name: &str) -> bool {

@@ -39,6 +39,10 @@ fn read(input: &[u8]) -> Option<()> {
         SaslHandshakeRequest ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest
         DeleteRecordsRequest InitProducerIdRequest OffsetForLeaderEpochRequest
         AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest TxnOffsetCommitRequest
+        AlterReplicaLogDirsRequest UpdateFeaturesRequest ListConfigResourcesRequest
+        DescribeTopicPartitionsRequest CreateDelegationTokenRequest RenewDelegationTokenRequest
+        ExpireDelegationTokenRequest DescribeDelegationTokenRequest AddRaftVoterRequest
+        RemoveRaftVoterRequest DescribeClientQuotasRequest AlterClientQuotasRequest
         DescribeAclsRequest CreateAclsRequest DeleteAclsRequest DescribeConfigsRequest
         AlterConfigsRequest DescribeLogDirsRequest SaslAuthenticateRequest CreatePartitionsRequest
         DeleteGroupsRequest IncrementalAlterConfigsRequest OffsetDeleteRequest
@@ -51,7 +55,11 @@ fn read(input: &[u8]) -> Option<()> {
 
 fn compare<T: Decodable + Debug + PartialEq>(mut body: Bytes, version: i16) -> Option<()> {
     let guarded = Probe::<T>::run(body.clone(), version).ok()?.finish().ok()?;
-    assert_eq!(Some(guarded), T::decode(&mut body, version).ok());
+    let plain = T::decode(&mut body, version).ok();
+    // A quota may be NaN, which is equal to nothing.
+    if plain.as_ref() != Some(&guarded) {
+        assert_eq!(format!("{:?}", Some(guarded)), format!("{plain:?}"));
+    }
     Some(())
 }
 

@@ -3,11 +3,14 @@
 mod broker_config;
 mod cluster_config;
 mod codec;
+mod dynamic_configs;
 mod error;
 mod format_level;
+mod group_config;
 mod ids;
 mod keep;
 mod log_config;
+mod quota;
 mod security_config;
 mod settings;
 mod text_file;
@@ -17,13 +20,18 @@ mod topic_name;
 pub use broker_config::{BrokerConfig, Endpoint, Limits, Listener};
 pub use cluster_config::ClusterConfig;
 pub use codec::Codec;
+pub use dynamic_configs::{
+    CATCH_UP_RATE, ConfigScope, ConfigValues, DynamicConfigs, THROTTLE_SETTINGS,
+};
 pub use error::{ApiError, ErrorCode, Excerpt};
 pub use format_level::FormatLevel;
+pub use group_config::{COORDINATOR_SETTINGS, GROUP_SETTINGS, OffsetReset};
 pub use ids::{
     LeaderEpoch, LogIndex, NodeId, Offset, PartitionKey, PartitionName, Producer, ShardId, TopicId,
 };
 pub use keep::{Keep, KeepRules};
 pub use log_config::LogConfig;
+pub use quota::{QuotaEntity, QuotaKind, QuotaName};
 pub use security_config::{ClientCertificates, Mechanism, Password, SecurityConfig, TlsFiles};
 pub use settings::{Kind, SETTINGS, Setting};
 pub use text_file::TextFile;

@@ -1,10 +1,14 @@
 //! The table of topic configs: every one of Apache Kafka 4.3, and whittle's own.
 
-use super::{ApiError, ErrorCode, Excerpt};
+use std::collections::BTreeSet;
+
+use super::{ApiError, ErrorCode, Excerpt, OffsetReset};
 
 /// Keeps every value within what the oldest versions of the protocol can carry.
 const MAX_VALUE_BYTES: usize = 16 << 10;
-const FOREVER: &str = "9223372036854775807";
+/// The longest string of the protocol's older versions.
+const MAX_EDIT_BYTES: usize = i16::MAX as usize;
+pub(super) const FOREVER: &str = "9223372036854775807";
 
 /// The type of a config, with the values that it may take.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,6 +24,8 @@ pub enum Kind {
     ListOf(&'static [&'static str]),
     /// `*`, or a list of `partition:broker`.
     Replicas,
+    /// Where a share group starts.
+    OffsetReset,
     /// Checked together with the topic's other configs.
     Text,
 }
@@ -35,7 +41,7 @@ pub struct Setting {
 }
 
 /// An empty `default` is a value; an empty `broker_name` is none.
-const fn kafka(
+pub(super) const fn kafka(
     name: &'static str,
     kind: Kind,
     default: &'static str,
@@ -65,7 +71,7 @@ const fn rule(name: &'static str, doc: &'static str) -> Setting {
     }
 }
 
-const fn int_from(min: i32) -> Kind {
+pub(super) const fn int_from(min: i32) -> Kind {
     Kind::Int(min, i32::MAX)
 }
 
@@ -73,7 +79,7 @@ const ALWAYS_DURABLE: &str = "No effect: every write is durable before it is ack
 const FIXED_LEVEL: &str = "No effect: the broker compresses at the codec's default level.";
 const OWN_INDEX: &str = "No effect: indexes size themselves.";
 const NO_TIERS: &str = "No effect: there is no tiered storage.";
-const NO_THROTTLE: &str = "No effect: replication is not throttled.";
+const NO_THROTTLE: &str = "No effect: a broker's throttle applies to all replicas that catch up.";
 
 /// Sorted by name.
 #[rustfmt::skip]
@@ -140,19 +146,39 @@ pub static SETTINGS: &[Setting] = &[
 ];
 
 impl Setting {
+    pub fn find(table: &'static [Self], name: &str) -> Option<&'static Self> {
+        let at = table.binary_search_by_key(&name, |setting| setting.name);
+        at.ok().map(|at| &table[at])
+    }
+
+    /// The config whose default Kafka's brokers call `name`.
+    pub(super) fn with_default_named(table: &'static [Self], name: &str) -> Option<&'static Self> {
+        table.iter().find(|it| it.broker_name == Some(name))
+    }
+
+    /// A topic's config.
     pub fn named(name: &str) -> Result<&'static Self, ApiError> {
-        if let Ok(at) = SETTINGS.binary_search_by_key(&name, |setting| setting.name) {
-            return Ok(&SETTINGS[at]);
+        Self::among(SETTINGS, "topic", name)
+    }
+
+    /// A config of an `owner`, such as a group, or a refusal with the nearest name.
+    pub fn among(
+        table: &'static [Self],
+        owner: &str,
+        name: &str,
+    ) -> Result<&'static Self, ApiError> {
+        if let Some(setting) = Self::find(table, name) {
+            return Ok(setting);
         }
         let typed: String = name.chars().take(100).collect();
-        let nearest = SETTINGS
+        let nearest = table
             .iter()
             .map(|setting| (strsim::levenshtein(&typed, setting.name), setting.name))
             .min()
             .filter(|(distance, _)| *distance <= 3)
             .map(|(_, nearest)| format!("; did you mean {nearest}?"));
         let nearest = nearest.unwrap_or_default();
-        let message = format!("Unknown topic config name: {}{nearest}", Excerpt(name));
+        let message = format!("Unknown {owner} config name: {}{nearest}", Excerpt(name));
         Err(ApiError::new(ErrorCode::InvalidConfig, message))
     }
 
@@ -178,8 +204,30 @@ impl Setting {
             Kind::OneOf(words) => format!("one of {}", words.join(", ")),
             Kind::ListOf(words) => format!("a list of {}", words.join(", ")),
             Kind::Replicas => "*, or a list of partition:broker".into(),
+            Kind::OffsetReset => {
+                "earliest, latest, or by_duration: and a time such as PT1H30M".into()
+            }
             Kind::Text => "text".into(),
         }
+    }
+
+    /// The list `current` with `items` added, or taken out. It is yet to be checked.
+    pub fn edit_list(&self, current: &str, items: &str, add: bool) -> Result<String, ApiError> {
+        if !self.kind.is_list() {
+            return Err(self.refuse(items, "only a list can be appended to or subtracted from"));
+        }
+        if items.len() > MAX_EDIT_BYTES {
+            return Err(self.refuse(items, "it is longer than any list"));
+        }
+        let mut list: Vec<_> = list_items(current).collect();
+        match add {
+            true => list.extend(list_items(items)),
+            false => {
+                let gone = BTreeSet::from_iter(list_items(items));
+                list.retain(|item| !gone.contains(item));
+            }
+        }
+        Ok(list.join(","))
     }
 
     pub(super) fn refuse(&self, value: &str, cause: &str) -> ApiError {
@@ -190,7 +238,7 @@ impl Setting {
 }
 
 impl Kind {
-    pub fn is_list(self) -> bool {
+    fn is_list(self) -> bool {
         matches!(self, Self::ListOf(_) | Self::Replicas)
     }
 
@@ -219,6 +267,7 @@ impl Kind {
                 let ids = item.split_once(':');
                 ids.is_some_and(|(a, b)| a.parse::<u32>().is_ok() && b.parse::<u32>().is_ok())
             }),
+            Self::OffsetReset => OffsetReset::parse(value).map(|_| value.to_owned()),
             Self::Text => Some(value.to_owned()),
         }
     }

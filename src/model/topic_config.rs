@@ -1,15 +1,12 @@
 //! The configs that were set on a topic, and how they combine with the defaults.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use super::settings::list_items;
 use super::{ApiError, Codec, ErrorCode, KeepRules, LogConfig, Setting};
-
-/// The longest string of the protocol's older versions.
-const MAX_EDIT_BYTES: usize = i16::MAX as usize;
 
 /// Only what was set, even if to its default. Each value has been checked on its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +16,12 @@ pub struct TopicConfig(BTreeMap<String, String>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ConfigSource {
     Topic,
+    Group,
+    Logger,
+    /// Set on this broker while it ran.
+    OneBroker,
+    AllBrokers,
+    /// What the broker was started with.
     Broker,
     Default,
 }
@@ -40,6 +43,10 @@ impl TopicConfig {
             value => self.0.insert(name.to_owned(), value),
         };
         Ok(())
+    }
+
+    pub(super) fn set_checked(&mut self, setting: &Setting, value: String) {
+        self.0.insert(setting.name.to_owned(), value);
     }
 
     /// As [`Self::set`], but a request for no rule must not end in the rule of the broker's `defaults`.
@@ -71,35 +78,20 @@ impl TopicConfig {
         defaults: &Self,
     ) -> Result<(), ApiError> {
         let setting = Setting::named(name)?;
-        if !setting.kind.is_list() {
-            return Err(setting.refuse(items, "only a list can be appended to or subtracted from"));
-        }
-        let current = self.effective(setting, defaults).0.unwrap_or_default();
-        if items.len() > MAX_EDIT_BYTES {
-            return Err(setting.refuse(items, "it is longer than any list"));
-        }
-        let mut list: Vec<_> = list_items(current).collect();
-        match add {
-            true => list.extend(list_items(items)),
-            false => {
-                let gone = BTreeSet::from_iter(list_items(items));
-                list.retain(|item| !gone.contains(item));
-            }
-        }
-        self.set(name, &list.join(","))
+        let current = self.effective(setting, defaults).unwrap_or_default();
+        let list = setting.edit_list(current, items, add)?;
+        self.set(name, &list)
     }
 
     /// The value in force, given the broker's `defaults`.
-    pub fn effective<'a>(
-        &'a self,
-        setting: &Setting,
-        defaults: &'a Self,
-    ) -> (Option<&'a str>, ConfigSource) {
-        match (self.get(setting.name), defaults.get(setting.name)) {
-            (Some(value), _) => (Some(value), ConfigSource::Topic),
-            (None, Some(value)) => (Some(value), ConfigSource::Broker),
-            (None, None) => (setting.default, ConfigSource::Default),
-        }
+    fn effective<'a>(&'a self, setting: &Setting, defaults: &'a Self) -> Option<&'a str> {
+        let set = self.get(setting.name).or(defaults.get(setting.name));
+        set.or(setting.default)
+    }
+
+    /// Whether [`Self::resolve`] can fail under defaults that hold together by themselves.
+    pub fn may_conflict_with_defaults(&self) -> bool {
+        self.get("min.compaction.lag.ms").is_some() != self.get("max.compaction.lag.ms").is_some()
     }
 
     /// Checks the configs against each other, and gives what the topic's partitions act on.
@@ -152,7 +144,7 @@ struct InForce<'a>(&'a TopicConfig, &'a TopicConfig);
 
 impl<'a> InForce<'a> {
     fn text(&self, name: &str) -> Result<Option<&'a str>, ApiError> {
-        Ok(self.0.effective(Setting::named(name)?, self.1).0)
+        Ok(self.0.effective(Setting::named(name)?, self.1))
     }
 
     fn parsed<T: FromStr>(&self, name: &str) -> Result<T, ApiError> {

@@ -13,7 +13,7 @@ use raft::{Raft, StateRole};
 use super::group::{Core, Group};
 use super::raft_id;
 use crate::model::{LogIndex, NodeId};
-use crate::runtime::{AsyncMutex, Budget, Reservation, Scheduler};
+use crate::runtime::{AsyncMutex, Budget, Reservation, Scheduler, Signal, within};
 use crate::storage::{Frames, Seek};
 
 /// For what is read, and not yet queued for a peer.
@@ -31,7 +31,8 @@ const REST_AFTER_FAILURE: Duration = Duration::from_secs(10);
 /// One shard's.
 pub struct Backlogs {
     scheduler: Rc<dyn Scheduler>,
-    bytes_per_second: u64,
+    bytes_per_second: Cell<u64>,
+    rate_changed: Signal,
     /// The uptime by which all that was sent has been paid for.
     paid_until: Cell<Duration>,
     next_to_send: AsyncMutex,
@@ -63,7 +64,8 @@ impl Backlogs {
     pub(super) fn new(scheduler: Rc<dyn Scheduler>, bytes_per_second: u64) -> Self {
         Self {
             scheduler,
-            bytes_per_second: bytes_per_second.max(1),
+            bytes_per_second: Cell::new(bytes_per_second.max(1)),
+            rate_changed: Signal::default(),
             paid_until: Cell::default(),
             next_to_send: AsyncMutex::default(),
             sending: Budget::new(SENDING_BYTES),
@@ -82,14 +84,28 @@ impl Backlogs {
         }
         let _turn = self.next_to_send.lock().await;
         while let Some(rest) = self.paid_until.get().checked_sub(self.scheduler.uptime()) {
-            self.scheduler.sleep(rest).await;
+            let rate = self.bytes_per_second.get();
+            let is_changed = || (self.bytes_per_second.get() != rate).then_some(());
+            within(&self.scheduler, rest, self.rate_changed.until(is_changed)).await;
         }
         self.sending.reserve(bytes).await
     }
 
+    /// What is still to be paid for is paid at the new rate.
+    pub fn set_rate(&self, bytes_per_second: u64) {
+        let (new, now) = (bytes_per_second.max(1), self.scheduler.uptime());
+        let old = self.bytes_per_second.replace(new);
+        if old != new {
+            let rest = self.paid_until.get().saturating_sub(now);
+            self.paid_until
+                .set(now + rest.mul_f64(old as f64 / new as f64));
+            self.rate_changed.notify();
+        }
+    }
+
     /// Counts bytes of a backlog against the rate.
     pub fn pay(&self, bytes: usize) {
-        let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second.get() as f64);
         let now = self.scheduler.uptime();
         self.paid_until.update(|until| until.max(now) + cost);
     }

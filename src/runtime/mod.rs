@@ -8,6 +8,7 @@ mod budget;
 mod deadlines;
 mod file_system;
 mod launch;
+mod log_levels;
 mod log_limiter;
 mod mesh;
 mod metrics;
@@ -26,6 +27,7 @@ pub use file_system::FileSystem;
 #[cfg(test)]
 pub use launch::on_shards;
 pub use launch::{allowed_cores, run_shards};
+pub use log_levels::{adjustable_filter, log_level, set_log_level};
 pub use log_limiter::LogLimiter;
 pub use mesh::Call;
 pub use metrics::{Counter, Histogram, Report};

@@ -43,6 +43,11 @@ impl Principal {
         &self.0.own
     }
 
+    /// Without `User:`, as a quota names it.
+    pub fn user_name(&self) -> &str {
+        &self.name()["User:".len()..]
+    }
+
     pub(super) fn spellings(&self) -> impl Iterator<Item = &str> {
         [self.name()].into_iter().chain(self.0.alias.as_deref())
     }

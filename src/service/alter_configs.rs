@@ -1,13 +1,20 @@
-//! Alters the configs of topics.
+//! Alters the configs of topics, groups, brokers and loggers.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use self::ConfigOperation::*;
+use super::broker_configs::dynamic_settings;
 use super::{Caller, ConfigResource, ConfigResourceType, Service, invalid};
-use crate::cluster::{Topic, TopicRecord};
-use crate::model::{ApiError, ErrorCode, Excerpt, TopicConfig};
+use crate::cluster::{Metadata, Topic, TopicRecord};
+use crate::model::{
+    ApiError, ConfigScope, ConfigValues, ErrorCode, Excerpt, GROUP_SETTINGS, Setting,
+    THROTTLE_SETTINGS, TopicConfig,
+};
 use crate::security::Operation;
+
+/// The longest string of the protocol's older versions.
+const MAX_GROUP_BYTES: usize = i16::MAX as usize;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ConfigOperation {
@@ -33,6 +40,14 @@ pub struct ConfigAlteration<'a> {
     pub replaces_all: bool,
 }
 
+/// What is left to do about an alteration that has been checked.
+enum Checked {
+    /// The topic as it was seen, and the configs that it is then to have.
+    Topic(Arc<Topic>, TopicConfig),
+    Scope(ConfigScope),
+    Done,
+}
+
 impl Service {
     /// Takes each resource once, and gives the outcomes in order. An item that is an error keeps it.
     pub async fn alter_configs<'a>(
@@ -43,30 +58,59 @@ impl Service {
     ) -> Vec<Result<(), ApiError>> {
         let checked = asked.map(|asked| {
             let asked = asked?;
-            Ok(self
-                .check_alteration(caller, &asked)?
-                .map(|planned| (asked, planned)))
+            Ok((self.check_alteration(caller, &asked, validate_only)?, asked))
         });
         let checked = caller.collect(checked).await;
-        let outcomes = self.plan_each(caller, validate_only, checked, |metadata, planner, it| {
-            let Some((asked, (seen, config))) = it else {
-                return Ok(());
-            };
-            let topic = metadata.topic(asked.resource.name)?;
-            match Arc::ptr_eq(topic, seen) {
-                true => planner.configure(topic, config.clone()),
-                false => planner.configure(topic, self.edited_config(topic, asked)?),
-            }
+        let of_topics = checked
+            .iter()
+            .flatten()
+            .filter_map(|(checked, asked)| match checked {
+                Checked::Topic(seen, config) => Some(Ok((asked, seen, config))),
+                _ => None,
+            });
+        let of_topics = self.plan_each(
+            caller,
+            validate_only,
+            of_topics.collect(),
+            |metadata, planner, it| {
+                let (asked, seen, config) = *it;
+                let topic = metadata.topic(asked.resource.name)?;
+                match Arc::ptr_eq(topic, seen) {
+                    true => planner.configure(topic, config.clone()),
+                    false => planner.configure(topic, self.edited_config(metadata, topic, asked)?),
+                }
+            },
+        );
+        let mut of_topics = of_topics.await.into_iter();
+        let of_others = checked
+            .iter()
+            .flatten()
+            .filter_map(|(checked, asked)| match checked {
+                Checked::Scope(scope) => Some(Ok((scope.clone(), asked))),
+                _ => None,
+            });
+        let of_others = caller.collect(of_others).await;
+        let of_others = self.store_configs(
+            caller,
+            validate_only,
+            of_others,
+            |metadata, values, asked| self.edit_values(metadata, values, asked),
+        );
+        let mut of_others = of_others.await.into_iter();
+        let outcomes = checked.into_iter().map(|checked| match checked?.0 {
+            Checked::Topic(..) => of_topics.next().expect("its outcome"),
+            Checked::Scope(_) => of_others.next().expect("its outcome"),
+            Checked::Done => Ok(()),
         });
-        outcomes.await
+        caller.collect(outcomes).await
     }
 
-    /// Gives the topic as it is and the configs that it is to have, unless nothing is to be done.
     fn check_alteration(
         &self,
         caller: &Caller,
         asked: &ConfigAlteration,
-    ) -> Result<Option<(Arc<Topic>, TopicConfig)>, ApiError> {
+        validate_only: bool,
+    ) -> Result<Checked, ApiError> {
         self.admit_config_resource(caller, Operation::AlterConfigs, asked.resource)?;
         let mut seen = HashSet::new();
         for edit in &asked.edits {
@@ -79,42 +123,94 @@ impl Service {
             let message = format!("The config {} {fault}", Excerpt(edit.name));
             return Err(ApiError::new(ErrorCode::InvalidRequest, message));
         }
-        if asked.resource.kind != ConfigResourceType::Topic {
-            return self.check_unchanged(asked).map(|()| None);
-        }
-        let topic = self.cluster.metadata().topic(asked.resource.name)?.clone();
-        let config = self.edited_config(&topic, asked)?;
-        Ok(Some((topic, config)))
+        let (metadata, name) = (self.cluster.metadata(), asked.resource.name);
+        Ok(match asked.resource.kind {
+            ConfigResourceType::Topic => {
+                let topic = metadata.topic(name)?;
+                Checked::Topic(topic.clone(), self.edited_config(&metadata, topic, asked)?)
+            }
+            ConfigResourceType::Broker if name.is_empty() => {
+                Checked::Scope(ConfigScope::AllBrokers)
+            }
+            ConfigResourceType::Broker => Checked::Scope(ConfigScope::Broker(self.config.node_id)),
+            ConfigResourceType::Group if name.len() > MAX_GROUP_BYTES => {
+                return Err(invalid("The group's name is too long"));
+            }
+            ConfigResourceType::Group => Checked::Scope(ConfigScope::Group(name.to_owned())),
+            ConfigResourceType::BrokerLogger => {
+                self.alter_loggers(caller, asked, validate_only)?;
+                Checked::Done
+            }
+            ConfigResourceType::ClientMetrics => {
+                if asked.edits.iter().any(|edit| edit.operation != Delete) {
+                    return Err(invalid("This broker takes no metrics from clients"));
+                }
+                Checked::Done
+            }
+        })
     }
 
-    /// Only topics have configs that can change. But tools write back what they have read, and
-    /// Kafka's reassignment tool deletes its throttles when it is done, whether or not it set any.
-    fn check_unchanged(&self, asked: &ConfigAlteration) -> Result<(), ApiError> {
-        let in_force = self.fixed_configs(asked.resource);
-        let is_in_force = |edit: &ConfigEdit| {
-            let mut entries = in_force.iter();
-            entries.any(|it| it.name == edit.name && Some(&*it.value) == edit.value)
-        };
-        let changes_nothing = |edit: &ConfigEdit| {
-            edit.operation == Delete || (edit.operation == Set && is_in_force(edit))
-        };
-        if asked.edits.iter().all(changes_nothing) {
-            return Ok(());
+    /// Edits what is set on a group, on this broker or for all brokers.
+    fn edit_values(
+        &self,
+        metadata: &Metadata,
+        values: &mut ConfigValues,
+        asked: &ConfigAlteration,
+    ) -> Result<(), ApiError> {
+        if asked.replaces_all {
+            values.clear();
         }
-        Err(invalid(match asked.resource.kind {
-            ConfigResourceType::Broker => {
-                "A broker's configs are set when it starts, in its file or flags"
+        let is_for_all = asked.resource.name.is_empty();
+        let mut in_force = None;
+        for edit in &asked.edits {
+            let (name, value) = (edit.name, edit.value.unwrap_or_default());
+            if edit.operation == Delete {
+                values.remove(name);
+                continue;
             }
-            _ => "Only the configs of topics can be altered",
-        }))
+            let shared = || dynamic_settings().find(|it| it.0 == name).map(|it| it.1);
+            let setting = match asked.resource.kind {
+                ConfigResourceType::Group => Some(Setting::among(GROUP_SETTINGS, "group", name)?),
+                _ if is_for_all => shared(),
+                _ => Setting::find(THROTTLE_SETTINGS, name),
+            };
+            let mut value_in_force = || {
+                let entries = in_force.get_or_insert_with(|| self.entries_of_broker(metadata));
+                let entry = entries.iter().find(|it| it.name == name);
+                entry.map(|it| it.value.clone())
+            };
+            let value = match (setting, edit.operation) {
+                (Some(setting), Set) => setting.normalize(value)?,
+                (Some(setting), other) => {
+                    let current = value_in_force().unwrap_or_default();
+                    setting.normalize(&setting.edit_list(&current, value, other == Append)?)?
+                }
+                // Tools write back what they have read.
+                (None, Set) if !is_for_all && value_in_force().as_deref() == Some(value) => {
+                    continue;
+                }
+                (None, _) => {
+                    let cause = match shared() {
+                        Some(_) => "is the same on all brokers; set it with --entity-default",
+                        None => "cannot change while a broker runs",
+                    };
+                    let message = format!("The config {} {cause}", Excerpt(name));
+                    return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+                }
+            };
+            values.insert(name.to_owned(), value);
+        }
+        Ok(())
     }
 
     fn edited_config(
         &self,
+        metadata: &Metadata,
         topic: &Topic,
         asked: &ConfigAlteration,
     ) -> Result<TopicConfig, ApiError> {
-        let defaults = TopicRecord::defaults(&topic.name, &self.config.topic_defaults);
+        let defaults = metadata.configs.topic_defaults(&self.config.topic_defaults);
+        let defaults = TopicRecord::defaults(&topic.name, &defaults);
         let mut config = match asked.replaces_all {
             true => TopicConfig::new(),
             false => topic.config.clone(),

@@ -42,12 +42,7 @@ impl TopicLine {
             edits.push(format!("partition {index} on {new:?} (was {old:?})"));
         }
         for name in SETTINGS.iter().map(|setting| setting.name) {
-            match (old.get(name), after.config.get(name)) {
-                (old, new) if old == new => {}
-                (None, Some(new)) => edits.push(format!("{name}={new}")),
-                (Some(old), Some(new)) => edits.push(format!("{name}={new} (was {old})")),
-                (old, None) => edits.push(format!("{name} unset (was {})", old?)),
-            }
+            edits.extend(config_edit(name, old.get(name), after.config.get(name)));
         }
         (!edits.is_empty()).then(|| Self {
             action: before.map_or("create_topic", |_| "alter_topic"),
@@ -55,6 +50,16 @@ impl TopicLine {
             detail: edits.join("; "),
         })
     }
+}
+
+/// A config's change in words, if it has changed.
+pub(super) fn config_edit(name: &str, old: Option<&str>, new: Option<&str>) -> Option<String> {
+    Some(match (old, new) {
+        (old, new) if old == new => return None,
+        (None, Some(new)) => format!("{name}={new}"),
+        (Some(old), Some(new)) => format!("{name}={new} (was {old})"),
+        (old, None) => format!("{name} unset (was {})", old?),
+    })
 }
 
 fn subject(caller: &Caller, action: &'static str, resource: impl ToString) -> Subject {

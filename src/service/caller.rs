@@ -33,6 +33,9 @@ impl Caller {
 pub struct TimeSlice {
     scheduler: Rc<dyn Scheduler>,
     started: Cell<Duration>,
+    /// How long the task has run since that was last taken, up to `counted_until`.
+    used: Cell<Duration>,
+    counted_until: Cell<Option<Duration>>,
 }
 
 impl TimeSlice {
@@ -40,12 +43,31 @@ impl TimeSlice {
         Rc::new(Self {
             scheduler: scheduler.clone(),
             started: Cell::default(),
+            used: Cell::default(),
+            counted_until: Cell::default(),
         })
     }
 
     /// The front end calls this each time that the task is polled.
     pub fn restart(&self) {
         self.started.set(self.scheduler.uptime());
+        self.counted_until.set(Some(self.started.get()));
+    }
+
+    /// The front end calls this at the end of each poll, if its clients have quotas of time.
+    pub fn suspend(&self) {
+        self.used.set(self.take_used());
+        self.counted_until.set(None);
+    }
+
+    /// How long the task has run since this was last called.
+    pub(super) fn take_used(&self) -> Duration {
+        let running = self.counted_until.get().map(|since| {
+            let now = self.scheduler.uptime();
+            self.counted_until.set(Some(now));
+            now - since
+        });
+        self.used.take() + running.unwrap_or_default()
     }
 
     /// Pauses if the slice is used up.

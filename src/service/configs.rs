@@ -1,13 +1,14 @@
-//! Describes the configs of topics and of this broker.
+//! Describes the configs of topics, groups, this broker and its loggers.
 
-use super::{Caller, Service, broker_configs, invalid};
-use crate::cluster::TopicRecord;
+use super::{Caller, Service, invalid, loggers};
+use crate::cluster::{Metadata, TopicRecord};
 use crate::model::{
-    ApiError, ConfigSource, Kind, SETTINGS, Setting, TopicConfig, validate_topic_name,
+    ApiError, ConfigScope, ConfigSource, GROUP_SETTINGS, Kind, SETTINGS, Setting, TopicConfig,
+    is_internal_topic, validate_topic_name,
 };
 use crate::security::{Operation, Resource};
 
-/// What Kafka keeps configs for. Here only topics, and a broker by its id, have any.
+/// What Kafka keeps configs for. There are no subscriptions to clients' metrics.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ConfigResourceType {
     Topic,
@@ -42,21 +43,12 @@ pub struct ConfigSynonym {
 }
 
 impl ConfigEntry {
-    pub(super) fn of_setting(
+    /// Each layer is a name, its value if it has one, and its source. The first with a value counts.
+    pub(super) fn layered<'a>(
+        name: &'static str,
         setting: &Setting,
-        config: &TopicConfig,
-        defaults: &TopicConfig,
+        layers: impl IntoIterator<Item = (&'static str, Option<&'a str>, ConfigSource)>,
     ) -> Self {
-        let broker_name = setting.broker_name.unwrap_or(setting.name);
-        let layers = [
-            (setting.name, config.get(setting.name), ConfigSource::Topic),
-            (
-                broker_name,
-                defaults.get(setting.name),
-                ConfigSource::Broker,
-            ),
-            (broker_name, setting.default, ConfigSource::Default),
-        ];
         let synonyms = layers.into_iter().filter_map(|(name, value, source)| {
             let value = value?.to_owned();
             Some(ConfigSynonym {
@@ -65,15 +57,16 @@ impl ConfigEntry {
                 source,
             })
         });
-        let (value, source) = config.effective(setting, defaults);
+        let synonyms = Vec::from_iter(synonyms);
+        let first = synonyms.first();
         Self {
-            name: setting.name,
-            value: value.unwrap_or_default().to_owned(),
-            source,
+            name,
+            value: first.map(|it| it.value.clone()).unwrap_or_default(),
+            source: first.map_or(ConfigSource::Default, |it| it.source),
             kind: setting.kind,
             is_read_only: false,
             documentation: Some(setting.doc),
-            synonyms: synonyms.collect(),
+            synonyms,
         }
     }
 
@@ -107,41 +100,76 @@ impl Service {
         resource: ConfigResource,
     ) -> Result<Vec<ConfigEntry>, ApiError> {
         self.admit_config_resource(caller, Operation::DescribeConfigs, resource)?;
-        if resource.kind != ConfigResourceType::Topic {
-            return Ok(self.fixed_configs(resource));
-        }
-        let metadata = self.cluster.metadata();
-        let topic = metadata.topic(resource.name)?;
-        let defaults = TopicRecord::defaults(resource.name, &self.config.topic_defaults);
-        let entry = |setting| ConfigEntry::of_setting(setting, &topic.config, defaults);
-        Ok(SETTINGS.iter().map(entry).collect())
+        let (metadata, name) = (self.cluster.metadata(), resource.name);
+        Ok(match resource.kind {
+            ConfigResourceType::Topic => {
+                self.entries_of_topic(&metadata, name, &metadata.topic(name)?.config)
+            }
+            ConfigResourceType::Broker if name.is_empty() => self.entries_of_all_brokers(&metadata),
+            ConfigResourceType::Broker => self.entries_of_broker(&metadata),
+            ConfigResourceType::BrokerLogger => loggers::entries(),
+            ConfigResourceType::Group => entries_of_group(&metadata, name),
+            ConfigResourceType::ClientMetrics => Vec::new(),
+        })
     }
 
-    /// The name, value and source of each config of a topic that the caller has just created, or
-    /// only validated. `None` if it may not see them.
-    pub fn configs_of_new_topic<'a>(
-        &'a self,
+    /// The names of all resources of these types that have configs. A type that is an error is
+    /// reported only to who may list.
+    pub async fn list_config_resources(
+        &self,
         caller: &Caller,
-        topic: &'a TopicRecord,
-    ) -> Option<impl Iterator<Item = (&'static str, &'a str, ConfigSource)>> {
-        let configs = SETTINGS.iter().map(|setting| {
-            let (value, source) = topic.config.effective(setting, &self.config.topic_defaults);
-            (setting.name, value.unwrap_or_default(), source)
+        kinds: Result<Vec<ConfigResourceType>, ApiError>,
+    ) -> Result<Vec<(ConfigResourceType, String)>, ApiError> {
+        use ConfigResourceType::*;
+        self.authorize(caller, Operation::DescribeConfigs, Resource::Cluster)?;
+        let (kinds, metadata, nodes) = (kinds?, self.cluster.metadata(), self.cluster.nodes());
+        let groups = metadata.configs.scopes().filter_map(|scope| match scope {
+            ConfigScope::Group(name) => Some((Group, name.clone())),
+            _ => None,
         });
-        self.may(
-            caller,
-            Operation::DescribeConfigs,
-            Resource::Topic(&topic.name),
-        )
-        .then_some(configs)
+        let brokers = [BrokerLogger, Broker].into_iter();
+        let brokers = brokers.flat_map(|kind| nodes.iter().map(move |id| (kind, id.to_string())));
+        let topics = metadata.topics().map(|it| (Topic, it.name.to_string()));
+        let mut all = caller.collect(groups.chain(brokers).chain(topics)).await;
+        all.retain(|(kind, _)| kinds.contains(kind));
+        Ok(all)
     }
 
-    /// The configs of a resource that is no topic.
-    pub(super) fn fixed_configs(&self, resource: ConfigResource) -> Vec<ConfigEntry> {
-        match resource.kind == ConfigResourceType::Broker && !resource.name.is_empty() {
-            true => broker_configs::entries(&self.config),
-            false => Vec::new(),
-        }
+    /// The configs of a topic that the caller has just created, or only validated. `None` if it
+    /// may not see them.
+    pub fn configs_of_new_topic(
+        &self,
+        caller: &Caller,
+        topic: &TopicRecord,
+    ) -> Option<Vec<ConfigEntry>> {
+        let resource = Resource::Topic(&topic.name);
+        self.may(caller, Operation::DescribeConfigs, resource)
+            .then(|| self.entries_of_topic(&self.cluster.metadata(), &topic.name, &topic.config))
+    }
+
+    fn entries_of_topic(
+        &self,
+        metadata: &Metadata,
+        topic: &str,
+        config: &TopicConfig,
+    ) -> Vec<ConfigEntry> {
+        let started_with = TopicRecord::defaults(topic, &self.config.topic_defaults);
+        let entry = |setting: &Setting| {
+            let (name, shared) = (setting.name, setting.broker_name.unwrap_or(setting.name));
+            let for_all = metadata.configs.get(&ConfigScope::AllBrokers, shared);
+            let layers = [
+                (name, config.get(name), ConfigSource::Topic),
+                (
+                    shared,
+                    for_all.filter(|_| !is_internal_topic(topic)),
+                    ConfigSource::AllBrokers,
+                ),
+                (shared, started_with.get(name), ConfigSource::Broker),
+                (shared, setting.default, ConfigSource::Default),
+            ];
+            ConfigEntry::layered(name, setting, layers)
+        };
+        SETTINGS.iter().map(entry).collect()
     }
 
     /// Checks that the caller may do `operation` to the resource, and then the resource's name.
@@ -169,4 +197,22 @@ impl Service {
             _ => Ok(()),
         }
     }
+}
+
+fn entries_of_group(metadata: &Metadata, group: &str) -> Vec<ConfigEntry> {
+    let (configs, scope) = (&metadata.configs, ConfigScope::Group(group.to_owned()));
+    let entry = |setting: &Setting| {
+        let (name, shared) = (setting.name, setting.broker_name.unwrap_or(setting.name));
+        let layers = [
+            (name, configs.get(&scope, name), ConfigSource::Group),
+            (
+                shared,
+                configs.get(&ConfigScope::AllBrokers, shared),
+                ConfigSource::AllBrokers,
+            ),
+            (shared, setting.default, ConfigSource::Default),
+        ];
+        ConfigEntry::layered(name, setting, layers)
+    };
+    GROUP_SETTINGS.iter().map(entry).collect()
 }

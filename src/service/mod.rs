@@ -13,12 +13,17 @@ mod caller;
 mod configs;
 mod delete_records;
 mod discovery;
+mod dynamic_configs;
+mod features;
+mod loggers;
 mod login;
 mod offsets;
 mod partitions;
 mod planning;
 mod produce;
+mod quotas;
 mod replicas;
+mod throttle;
 mod topics;
 mod users;
 
@@ -31,11 +36,15 @@ pub use self::caller::{Caller, TimeSlice};
 pub use self::configs::{ConfigEntry, ConfigResource, ConfigResourceType};
 pub use self::delete_records::RecordDeletion;
 pub use self::discovery::{CoordinatorKey, PartitionView};
+pub use self::features::FeatureUpdate;
 use self::login::Logins;
 pub use self::offsets::{LogPosition, LogQuery, check_leader_epoch};
 pub use self::partitions::LedPartition;
 pub use self::produce::{ProduceOptions, RequestMemory};
+pub use self::quotas::{NameFilter, QuotaFilter};
 pub use self::replicas::{Election, Move, PartitionSet, Reassignment};
+pub use self::throttle::ClientQuotas;
+use self::throttle::Throttle;
 pub use self::topics::{NewPartitions, NewTopic, TopicSelector};
 use crate::cluster::Cluster;
 use crate::model::{ApiError, BrokerConfig, ErrorCode};
@@ -50,6 +59,7 @@ pub struct Service {
     audit: Audit,
     denials: Counter,
     logins: Logins,
+    throttle: Throttle,
     /// Held while a large batch is checked on a thread of its own.
     checking: AsyncMutex,
 }
@@ -62,6 +72,7 @@ impl Service {
             audit: Audit::new(shard.scheduler().clone()),
             shard,
             config,
+            throttle: Throttle::new(&keyring.secret),
             logins: Logins::new(keyring),
             denials: Counter::default(),
             checking: AsyncMutex::default(),
@@ -70,6 +81,7 @@ impl Service {
         let report = move || std::future::ready(this.report());
         service.shard.report_with(report);
         service.shard.spawn(service.clone().summarise_audit());
+        service.shard.spawn(service.clone().share_charges());
         service
     }
 
@@ -81,6 +93,7 @@ impl Service {
             &[],
             self.denials.get() as f64,
         );
+        self.throttle.report(&mut report);
         self.logins.report(self.shard.id().0 == 0, &mut report);
         report
     }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::future::ready;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::{Caller, PartitionSet, Service};
 use crate::cluster::Topic;
-use crate::model::{ApiError, ShardId};
+use crate::model::{ApiError, ErrorCode, ShardId};
 use crate::partition::PartitionStatus;
 use crate::runtime::FileSystem;
 use crate::security::{Operation, Resource};
@@ -81,6 +81,31 @@ impl Service {
             path,
             sizes,
         })
+    }
+
+    /// Says for each replica whether it is in the directory named, which can only be the one that
+    /// this node has.
+    pub async fn move_to_log_dirs<'a>(
+        &self,
+        caller: &Caller,
+        asked: impl Iterator<Item = (&'a str, i32, &'a Path)>,
+    ) -> Vec<Result<(), ApiError>> {
+        let allowed = self.authorize(caller, Operation::Alter, Resource::Cluster);
+        let metadata = self.cluster.metadata();
+        let outcomes = asked.map(|(topic, index, path)| {
+            allowed.clone()?;
+            if path != self.config.data_dir {
+                let message = "The broker has no such directory";
+                return Err(ApiError::new(ErrorCode::LogDirNotFound, message));
+            }
+            let route = metadata
+                .topic(topic)
+                .and_then(|it| self.cluster.route(it, index));
+            let absent =
+                |error: ApiError| ApiError::new(ErrorCode::ReplicaNotAvailable, error.message);
+            route.map(drop).map_err(absent)
+        });
+        caller.collect(outcomes).await
     }
 
     async fn statuses<'a>(

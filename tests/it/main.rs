@@ -2,6 +2,7 @@
 
 mod harness;
 
+mod admin;
 mod cluster;
 mod commands;
 mod configs;
@@ -17,6 +18,7 @@ mod order;
 mod overload;
 mod process;
 mod protocol;
+mod quotas;
 mod security;
 mod stored;
 mod topics;

@@ -271,6 +271,10 @@ fn decodes(wire: &mut Wire, key: ApiKey, version: i16) -> bool {
         SaslHandshakeRequest SaslAuthenticateRequest
         CreateAclsRequest DescribeAclsRequest DeleteAclsRequest
         AlterUserScramCredentialsRequest DescribeUserScramCredentialsRequest
+        AlterReplicaLogDirsRequest UpdateFeaturesRequest ListConfigResourcesRequest
+        DescribeTopicPartitionsRequest DescribeClientQuotasRequest AlterClientQuotasRequest
+        CreateDelegationTokenRequest RenewDelegationTokenRequest ExpireDelegationTokenRequest
+        DescribeDelegationTokenRequest AddRaftVoterRequest RemoveRaftVoterRequest
         ElectLeadersRequest AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest
         UnregisterBrokerRequest
     }

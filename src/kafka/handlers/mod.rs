@@ -7,3 +7,4 @@ pub mod groups;
 pub mod records;
 pub mod security;
 pub mod transactions;
+pub mod turned_off;

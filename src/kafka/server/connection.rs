@@ -17,6 +17,7 @@ use super::context::Context;
 use super::request_reader::RequestReader;
 use super::response_writer::ResponseWriter;
 use super::session::Session;
+use super::throttle::Throttling;
 use super::transport::{Close, Stream, Transport};
 use crate::kafka::Server;
 use crate::kafka::api::{self, Handler};
@@ -37,6 +38,7 @@ pub struct Connection {
     pub local: SocketAddr,
     pub principal: RefCell<Principal>,
     pub session: Session,
+    pub throttling: Throttling,
     pub fetch: fetch::State,
     pub producers: RefCell<ProducerOrder>,
     listener: usize,
@@ -65,6 +67,7 @@ impl Connection {
             round_trip: socket.round_trip(),
             principal: RefCell::new(Principal::anonymous()),
             session: Session::default(),
+            throttling: Throttling::default(),
             fetch: fetch::State::default(),
             listener,
             closing: Cell::new(None),
@@ -82,7 +85,9 @@ impl Connection {
             let mut work = pin!(self.exchange(&stream, &writer));
             let timed = poll_fn(|cx| {
                 self.time_slice.restart();
-                work.as_mut().poll(cx)
+                let outcome = work.as_mut().poll(cx);
+                self.time_slice.suspend();
+                outcome
             });
             timed.await
         };
@@ -134,6 +139,9 @@ impl Connection {
             let head = reader.head(|| writer.is_flushed()).await?;
             let api = api::find(&head, &self.server.config.limits)?;
             self.admit(api.key, head.size)?;
+            if let Some(until) = self.take_throttle() {
+                Box::pin(self.serve_throttle(until)).await?;
+            }
             match api.handler {
                 Handler::Produce => writer.has_room().await,
                 _ => writer.flushed().await,
@@ -144,7 +152,7 @@ impl Connection {
             let (frame, room) = reader.frame(&head, writer.is_flushed()).await?;
             let (context, body) = Context::new(self.clone(), api, &head, frame, room)?;
             // Handlers are boxed, so that an idle connection does not carry the largest of them.
-            let reply = match api.handler {
+            let mut reply = match api.handler {
                 Handler::Produce => {
                     writer.push(Box::pin(produce::start(context, body)).await?);
                     continue;
@@ -159,6 +167,7 @@ impl Connection {
                     handle(&context, body).or(hung_up).await?
                 }
             };
+            context.throttle_reply(&mut reply);
             context.note_answered();
             writer.push(Box::pin(ready(Ok(Some(reply)))));
             if let Some(close) = self.closing.take() {

@@ -12,5 +12,6 @@ pub mod response_writer;
 pub mod session;
 pub mod slow_clients;
 pub mod state;
+pub mod throttle;
 pub mod tls;
 pub mod transport;

@@ -14,6 +14,25 @@ pub struct Reply {
     pub memory: Reservation,
 }
 
+impl Reply {
+    /// Replaces some bytes of the frame, and copies none of the others.
+    pub fn overwrite(&mut self, at: usize, bytes: &[u8]) {
+        let (mut start, end, mut chunks) = (0, at + bytes.len(), SmallVec::new());
+        for chunk in &self.chunks {
+            let [from, to] = [at, end].map(|it| it.saturating_sub(start).min(chunk.len()));
+            let new = &bytes[(start + from).clamp(at, end) - at..][..to - from];
+            let parts = [
+                chunk.slice(..from),
+                Bytes::copy_from_slice(new),
+                chunk.slice(to..),
+            ];
+            chunks.extend(parts.into_iter().filter(|part| !part.is_empty()));
+            start += chunk.len();
+        }
+        self.chunks = chunks;
+    }
+}
+
 impl Context {
     pub(in crate::kafka) fn reply(&self, response: &impl Encodable) -> Result<Reply, Close> {
         self.reply_as(response, self.version)
@@ -74,4 +93,24 @@ pub fn put_length(out: &mut impl BufMut, length: usize, is_flexible: bool) {
         rest >>= 7;
     }
     out.put_u8(rest as u8);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::Budget;
+
+    #[test]
+    fn bytes_are_replaced_wherever_the_chunks_are_cut() {
+        for (at, size) in (0..=6).flat_map(|at| (1..=10).map(move |size| (at, size))) {
+            let mut reply = Reply {
+                chunks: b"0123456789".chunks(size).map(Bytes::from_static).collect(),
+                memory: Budget::new(0).charge(0),
+            };
+            reply.overwrite(at, b"abcd");
+            let mut expected = *b"0123456789";
+            expected[at..at + 4].copy_from_slice(b"abcd");
+            assert_eq!(reply.chunks.concat(), expected);
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! Three nodes and more. `tests/clients/test_network.py` cuts the network between them.
 
+mod configs;
 mod failures;
 mod membership;
 mod peers;

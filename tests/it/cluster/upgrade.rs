@@ -7,6 +7,7 @@ use std::io::Write;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use kafka_protocol::ResponseError;
 use rdkafka::ClientConfig;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult};
@@ -15,6 +16,7 @@ use rdkafka::{Offset, TopicPartitionList};
 
 use super::ALL;
 use crate::harness::{Broker, Cluster, PATIENCE, Record, Topic, eventually, numbered};
+use crate::quotas::{WIRE, set_quota};
 
 const LEVEL: &str = "whittle_format_level";
 const LATEST: f64 = 2.0;
@@ -179,7 +181,11 @@ fn a_cluster_is_upgraded_under_load_and_its_level_rises_after_the_last_node() {
         for (id, goes_up) in steps {
             for (id, node) in &cluster.nodes {
                 assert_eq!(format_of(node), 1.0);
-                assert!(is_new.get(id) != Some(&true) || node.metric(LEVEL, "") == 1.0);
+                if is_new.get(id) == Some(&true) {
+                    assert_eq!(node.metric(LEVEL, ""), 1.0);
+                    let early = set_quota(node, WIRE, "producer_byte_rate", Some(1.0));
+                    assert_eq!(early, Err(ResponseError::UnsupportedVersion));
+                }
             }
             for name in ["plain", "__consumer_offsets", "__transaction_state"] {
                 cluster.in_sync(name, ALL);

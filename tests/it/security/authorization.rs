@@ -12,6 +12,7 @@ use uuid::Uuid;
 use super::Operation::{self, *};
 use super::{CLUSTER, GROUP, Resource, Secured, TOPIC, TRANSACTION, acl};
 use crate::harness::{RawBatch, Wire, eventually, fetch_request, name, produce_request, text};
+use crate::quotas::{WIRE, quota_request, set_quota};
 
 /// What a request creates, and what one deletes.
 const NEW_TOPIC: Resource = (TOPIC.0, "new");
@@ -195,6 +196,22 @@ fn cases(api: ApiKey, v: i16, topic_id: Uuid) -> Vec<Case> {
             vec![case(v, &[(Alter, TOPIC)], make!(CreatePartitionsRequest, topics: topics))]
         }
         ApiKey::DescribeLogDirs => vec![case(v, &[(Describe, CLUSTER)], make!(DescribeLogDirsRequest, topics: None)).listing(TOPIC)],
+        ApiKey::AlterReplicaLogDirs => vec![case(v, &[(Alter, CLUSTER)], crate::admin::move_to_dir(TOPIC.1, 0, "/"))],
+        ApiKey::UpdateFeatures => vec![case(v, &[(Alter, CLUSTER)], UpdateFeaturesRequest::default())],
+        ApiKey::AddRaftVoter => vec![case(v, &[(Alter, CLUSTER)], AddRaftVoterRequest::default())],
+        ApiKey::RemoveRaftVoter => vec![case(v, &[(Alter, CLUSTER)], RemoveRaftVoterRequest::default())],
+        ApiKey::ListConfigResources => vec![case(v, &[(DescribeConfigs, CLUSTER)], ListConfigResourcesRequest::default())],
+        ApiKey::DescribeClientQuotas => vec![case(v, &[(DescribeConfigs, CLUSTER)], DescribeClientQuotasRequest::default())],
+        ApiKey::AlterClientQuotas => vec![case(v, &[(AlterConfigs, CLUSTER)], quota_request(WIRE, "producer_byte_rate", None))],
+        ApiKey::DescribeTopicPartitions => {
+            let topics = vec![make!(describe_topic_partitions_request::TopicRequest, name: topic())];
+            vec![
+                case(v, &[(Describe, TOPIC)], make!(DescribeTopicPartitionsRequest, topics: topics)),
+                case(v, &[(Describe, TOPIC)], DescribeTopicPartitionsRequest::default()).listing(TOPIC),
+            ]
+        }
+        // They are refused whoever sends them.
+        ApiKey::CreateDelegationToken | ApiKey::RenewDelegationToken | ApiKey::ExpireDelegationToken | ApiKey::DescribeDelegationToken => vec![],
         ApiKey::DescribeAcls => vec![case(v, &[(Describe, CLUSTER)], DescribeAclsRequest::default())],
         ApiKey::CreateAcls => vec![case(v, &[(Alter, CLUSTER)], make!(CreateAclsRequest, creations: vec![acl((All, CLUSTER)).with_permission_type(3)]))],
         ApiKey::DeleteAcls => vec![case(v, &[(Alter, CLUSTER)], make!(DeleteAclsRequest, filters: vec![Default::default()]))],
@@ -311,6 +328,44 @@ fn every_api_needs_each_of_its_acls_and_no_other() {
         }
     }
     assert_eq!(faults, [""; 0]);
+}
+
+#[test]
+fn every_answer_that_has_a_field_for_it_tells_a_throttled_client_to_wait() {
+    let mut secured = Secured::start(&[]);
+    let (apis, topic_id) = (advertised(&mut secured.admin), Uuid::nil());
+    set_quota(&secured.broker, WIRE, "request_percentage", Some(1e-12)).unwrap();
+    for (api, versions) in apis {
+        for version in versions.clone() {
+            // Only a connection's next request is held back.
+            if let Some(case) = cases(api, version, topic_id).first() {
+                let response = (case.send)(&mut secured.broker.connect());
+                let wait = response
+                    .split("throttle_time_ms: ")
+                    .nth(1)
+                    .unwrap_or("1000,");
+                let is_old = version < 3 && version < *versions.end();
+                assert!(
+                    wait.starts_with("1000,") || is_old,
+                    "{api:?} v{version}: {response}"
+                );
+                assert!(
+                    !response.contains("error_code: 1000"),
+                    "{api:?} v{version}: {response}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_quota_follows_the_user() {
+    let secured = Secured::start(&[]);
+    let eve = [("user", Some("eve"))];
+    set_quota(&secured.broker, &eve, "request_percentage", Some(1e-12)).unwrap();
+    let wires = [secured.eve(), secured.broker.connect()];
+    let waits = wires.map(|mut it| it.call(12, &MetadataRequest::default()).throttle_time_ms);
+    assert_eq!(waits, [1000, 0]);
 }
 
 #[test]

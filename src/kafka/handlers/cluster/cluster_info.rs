@@ -24,7 +24,7 @@ use crate::security::Operation::{self, *};
 use crate::security::Resource;
 use crate::service::{CoordinatorKey, PartitionView, TopicSelector, invalid};
 
-const TOPIC_OPERATIONS: &[Operation] = &[
+pub const TOPIC_OPERATIONS: &[Operation] = &[
     Read,
     Write,
     Create,

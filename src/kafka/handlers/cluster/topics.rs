@@ -117,11 +117,11 @@ fn describe_created(context: &Context, record: &TopicRecord) -> CreatableTopicRe
     else {
         return result.with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code());
     };
-    let configs = configs.map(|(name, value, source)| {
+    let configs = configs.into_iter().map(|entry| {
         CreatableTopicConfigs::default()
-            .with_name(StrBytes::from_static_str(name))
-            .with_value(Some(text(value)))
-            .with_config_source(source_code(source))
+            .with_name(StrBytes::from_static_str(entry.name))
+            .with_value(Some(entry.value.into()))
+            .with_config_source(source_code(entry.source))
     });
     let replicas = record.partitions.first().map_or(0, |p| p.replicas.len());
     result

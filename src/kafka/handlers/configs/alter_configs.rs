@@ -1,4 +1,4 @@
-//! AlterConfigs, which replaces all that is set on a topic, and IncrementalAlterConfigs.
+//! AlterConfigs, which replaces all that is set on a resource, and IncrementalAlterConfigs.
 
 use kafka_protocol::messages::{
     AlterConfigsRequest, AlterConfigsResponse, IncrementalAlterConfigsRequest,

@@ -1,29 +1,69 @@
-//! DescribeConfigs, for topics and for this broker.
+//! DescribeConfigs and ListConfigResources.
 
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult as Entry, DescribeConfigsResult, DescribeConfigsSynonym,
 };
-use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
+use kafka_protocol::messages::{
+    DescribeConfigsRequest, DescribeConfigsResponse, ListConfigResourcesRequest,
+    ListConfigResourcesResponse, list_config_resources_response,
+};
 use kafka_protocol::protocol::StrBytes;
 
 use crate::kafka::Context;
 use crate::kafka::handlers::records::log_dirs;
 use crate::kafka::server::transport::Close;
 use crate::kafka::wire::draft::Draft;
-use crate::model::{ApiError, ConfigSource, Kind};
+use crate::model::{ApiError, ConfigSource, ErrorCode, Kind};
 use crate::service::{ConfigEntry, ConfigResource, ConfigResourceType, invalid};
 
+const RESOURCE_TYPES: [(i8, ConfigResourceType); 5] = [
+    (2, ConfigResourceType::Topic),
+    (4, ConfigResourceType::Broker),
+    (8, ConfigResourceType::BrokerLogger),
+    (16, ConfigResourceType::ClientMetrics),
+    (32, ConfigResourceType::Group),
+];
+
 pub fn config_resource(code: i8, name: &str) -> Result<ConfigResource<'_>, ApiError> {
-    let kind = match code {
-        2 => ConfigResourceType::Topic,
-        4 => ConfigResourceType::Broker,
-        8 => ConfigResourceType::BrokerLogger,
-        16 => ConfigResourceType::ClientMetrics,
-        32 => ConfigResourceType::Group,
-        _ => return Err(invalid("The type of the resource is unknown")),
-    };
+    let known = RESOURCE_TYPES.into_iter().find(|it| it.0 == code);
+    let (_, kind) = known.ok_or_else(|| invalid("The type of the resource is unknown"))?;
     Ok(ConfigResource { kind, name })
+}
+
+pub async fn list_config_resources(
+    context: &Context,
+    request: ListConfigResourcesRequest,
+    draft: &mut Draft<'_>,
+) -> Result<(), Close> {
+    let codes = &request.resource_types;
+    let is_asked = |(code, kind): &(i8, _)| match context.version {
+        0 => *kind == ConfigResourceType::ClientMetrics,
+        _ => codes.is_empty() || codes.contains(code),
+    };
+    let kinds = RESOURCE_TYPES.into_iter().filter(is_asked).map(|it| it.1);
+    let kinds = match codes.iter().all(|code| config_resource(*code, "").is_ok()) {
+        true => Ok(kinds.collect()),
+        false => Err(ApiError::new(
+            ErrorCode::UnsupportedVersion,
+            "A type of resource is unknown",
+        )),
+    };
+    let listed = context
+        .service()
+        .list_config_resources(&context.caller, kinds)
+        .await;
+    let response =
+        ListConfigResourcesResponse::default().with_error_code(context.status(&listed).0);
+    let resources = listed.unwrap_or_default().into_iter().map(|(kind, name)| {
+        let code = RESOURCE_TYPES.into_iter().find(|it| it.1 == kind);
+        list_config_resources_response::ConfigResource::default()
+            .with_resource_name(name.into())
+            .with_resource_type(code.map_or(0, |it| it.0))
+    });
+    draft
+        .list(|all| response.clone().with_config_resources(all), resources)
+        .await
 }
 
 pub async fn describe_configs(
@@ -96,15 +136,19 @@ fn entry(config: ConfigEntry) -> Entry {
 pub fn source_code(source: ConfigSource) -> i8 {
     match source {
         ConfigSource::Topic => 1,
+        ConfigSource::OneBroker => 2,
+        ConfigSource::AllBrokers => 3,
         ConfigSource::Broker => 4,
         ConfigSource::Default => 5,
+        ConfigSource::Logger => 6,
+        ConfigSource::Group => 8,
     }
 }
 
 pub fn type_code(kind: Kind) -> i8 {
     match kind {
         Kind::Boolean => 1,
-        Kind::OneOf(_) | Kind::Text => 2,
+        Kind::OneOf(_) | Kind::OffsetReset | Kind::Text => 2,
         Kind::Int(..) => 3,
         Kind::Long(_) => 5,
         Kind::Ratio => 6,

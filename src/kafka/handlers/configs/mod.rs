@@ -1,4 +1,5 @@
-//! The APIs that describe and change configs.
+//! The APIs that describe and change configs and quotas.
 
 pub mod alter_configs;
 pub mod describe_configs;
+pub mod quotas;

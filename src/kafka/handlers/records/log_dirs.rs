@@ -1,13 +1,22 @@
-//! What partitions hold: DescribeLogDirs, DescribePartitions, and the config that older commands read.
+//! What partitions hold: the APIs of log directories, DescribePartitions, and the config that older commands read.
 
+use std::path::Path;
+
+use kafka_protocol::messages::alter_replica_log_dirs_response::{
+    AlterReplicaLogDirPartitionResult, AlterReplicaLogDirTopicResult,
+};
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult as Entry;
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
-use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, TopicName};
+use kafka_protocol::messages::{
+    AlterReplicaLogDirsRequest, AlterReplicaLogDirsResponse, DescribeLogDirsRequest,
+    DescribeLogDirsResponse, TopicName,
+};
 use serde_json::json;
 
 use crate::kafka::handlers::configs::describe_configs::{source_code, type_code};
+use crate::kafka::server::bulk::merge_mentions;
 use crate::kafka::{Context, text};
 use crate::model::{ApiError, ConfigSource, Kind};
 use crate::protocol::{DescribePartitionsRequest, DescribePartitionsResponse, PartitionReport};
@@ -49,6 +58,43 @@ pub async fn describe_log_dirs(
         result.usable_bytes = file_system.usable_bytes as i64;
     }
     response.with_results(vec![result])
+}
+
+pub async fn alter_replica_log_dirs(
+    context: &Context,
+    request: AlterReplicaLogDirsRequest,
+) -> AlterReplicaLogDirsResponse {
+    // Of a partition that is listed twice, only the last directory counts.
+    let asked = request.dirs.iter().flat_map(|dir| {
+        dir.topics.iter().map(|topic| {
+            let paths = topic
+                .partitions
+                .iter()
+                .map(|index| (*index, Path::new(&*dir.path)));
+            (topic.name.clone(), paths)
+        })
+    });
+    let asked = merge_mentions(context, asked).await;
+    let moves = asked.iter().flat_map(|(topic, paths)| {
+        paths
+            .iter()
+            .map(|&(index, path)| (topic.as_str(), index, path))
+    });
+    let moved = context.service().move_to_log_dirs(&context.caller, moves);
+    let (mut outcomes, mut results) = (moved.await.into_iter(), Vec::new());
+    for (name, paths) in asked {
+        let partitions = paths
+            .iter()
+            .zip(&mut outcomes)
+            .map(|((index, _), outcome)| {
+                AlterReplicaLogDirPartitionResult::default()
+                    .with_partition_index(*index)
+                    .with_error_code(context.status(&outcome).0)
+            });
+        let result = AlterReplicaLogDirTopicResult::default().with_topic_name(name);
+        results.push(result.with_partitions(context.collect(partitions).await));
+    }
+    AlterReplicaLogDirsResponse::default().with_results(results)
 }
 
 pub async fn describe_partitions(

@@ -74,9 +74,12 @@ pub async fn fetch(context: &Context, body: Bytes) -> Result<Reply, Close> {
             "it fetches from topics whose names are far too long".into(),
         ));
     }
+    let allowed_bytes = context
+        .fetch_allowance()
+        .min(server.config.limits.max_fetch_bytes);
     let mut terms = Terms {
         min_bytes: request.min_bytes.max(0) as usize,
-        max_bytes: (request.max_bytes.max(0) as usize).min(server.config.limits.max_fetch_bytes),
+        max_bytes: (request.max_bytes.max(0) as usize).min(allowed_bytes),
         max_wait: Duration::from_millis(request.max_wait_ms.max(0) as u64),
         committed_only: request.isolation_level == 1,
     };

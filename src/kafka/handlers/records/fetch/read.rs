@@ -7,8 +7,8 @@ use futures_util::future::select_all;
 
 use super::Outcome;
 use crate::kafka::Server;
-use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionKey};
-use crate::partition::{FetchQuery, Fetched, Partition, Partitions, Watermarks};
+use crate::model::{Offset, PartitionKey};
+use crate::partition::{FetchQuery, Fetched, Partitions, Watermarks};
 use crate::runtime::Pacer;
 use crate::service::check_leader_epoch;
 

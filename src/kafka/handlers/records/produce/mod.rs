@@ -15,7 +15,7 @@ use crate::kafka::server::memory::{MemoryPermit, OversizePermit};
 use crate::kafka::server::response_writer::Answer;
 use crate::kafka::server::transport::Close;
 use crate::kafka::{Context, text};
-use crate::model::{ApiError, ErrorCode, Excerpt};
+use crate::model::{ApiError, ErrorCode, Excerpt, QuotaKind};
 use crate::partition::{Produced, Sent};
 use crate::record::BatchHeader;
 use crate::service::{ProduceOptions, RequestMemory};
@@ -32,6 +32,7 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
         let reply = old_versions::refuse(&context, body).await?;
         return Ok(Box::pin(async { Ok(Some(reply)) }));
     }
+    let produced = (QuotaKind::ProducedBytes, body.len());
     let request: ProduceRequest = context.decode(body, context.version).await?;
     let options = ProduceOptions {
         transactional_id: request.transactional_id.as_ref().map(|id| id.as_str()),
@@ -65,7 +66,7 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
         .filter(|&ms| ms > 0 && request.acks != 0);
     let timeout = timeout.map(|ms| Duration::from_millis(ms).max(LEAST_TIMEOUT));
     let writes = produce.send(timeout).await;
-    let acks = request.acks;
+    let (acks, wait_ms) = (request.acks, context.throttle(Some(produced)));
     Ok(Box::pin(async move {
         let outcomes = writes
             .finish(context.service(), &context.caller, &context)
@@ -78,7 +79,7 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
                 Some(sent) => context.producers.borrow_mut().answered(sent, outcome, now),
                 None => outcome,
             });
-        let response = respond(&context, shape, outcomes);
+        let response = respond(&context, shape, outcomes).with_throttle_time_ms(wait_ms);
         context.note_answered();
         if acks != 0 {
             return context.reply(&response).map(Some);
