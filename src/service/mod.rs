@@ -15,6 +15,7 @@ mod delete_records;
 mod discovery;
 mod dynamic_configs;
 mod features;
+pub mod groups;
 mod loggers;
 mod login;
 mod offsets;

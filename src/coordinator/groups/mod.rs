@@ -13,7 +13,8 @@ mod tests;
 use std::rc::Rc;
 
 pub use coordinator::{Listing, Position, Taken};
-pub use member::{Identity, Join, MemberSummary, Profile, Protocol, Sync};
+pub use group::Description;
+pub use member::{Identity, Join, Joined, MemberSummary, Profile, Protocol, Sync, Synced};
 pub use offsets::Commit;
 pub use table::CommitRequest;
 

@@ -4,12 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use crate::model::{Offset, PartitionKey};
 
-/// One committed offset. This is a stored format.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// One committed offset.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Commit {
     pub offset: Offset,
     /// As the client gave it, or -1.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::group::Roster;
 use super::member::{Member, Profile, Protocol};
 use super::offsets::Commit;
-use crate::model::PartitionKey;
+use crate::model::{Offset, PartitionKey};
 
 #[derive(Serialize, Deserialize)]
 pub enum Key<'a> {
@@ -19,8 +19,15 @@ pub enum Key<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum OffsetValue {
-    V0(Commit),
+pub enum OffsetValue<'a> {
+    V0 {
+        offset: i64,
+        leader_epoch: i32,
+        metadata: &'a str,
+        committed_ms: i64,
+        expires_ms: Option<i64>,
+        topic_seen_in: i64,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,6 +52,38 @@ pub struct StoredMember<'a> {
     rebalance_timeout_ms: u32,
     protocols: Vec<(&'a str, &'a [u8])>,
     assignment: &'a [u8],
+}
+
+impl<'a> OffsetValue<'a> {
+    pub fn of(commit: &'a Commit) -> Self {
+        Self::V0 {
+            offset: commit.offset.0,
+            leader_epoch: commit.leader_epoch,
+            metadata: &commit.metadata,
+            committed_ms: commit.committed_ms,
+            expires_ms: commit.expires_ms,
+            topic_seen_in: commit.topic_seen_in,
+        }
+    }
+
+    pub fn into_commit(self) -> Commit {
+        let Self::V0 {
+            offset,
+            leader_epoch,
+            metadata,
+            committed_ms,
+            expires_ms,
+            topic_seen_in,
+        } = self;
+        Commit {
+            offset: Offset(offset),
+            leader_epoch,
+            metadata: metadata.to_owned(),
+            committed_ms,
+            expires_ms,
+            topic_seen_in,
+        }
+    }
 }
 
 impl<'a> GroupValue<'a> {

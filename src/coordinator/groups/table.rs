@@ -119,7 +119,7 @@ impl Table {
                 self.forget_if_blank(id);
             }
             (Key::Offset(id, partition), Some(value), _) => {
-                let OffsetValue::V0(commit) = decode(value)?;
+                let commit = decode::<OffsetValue>(value)?.into_commit();
                 if let Some(producer) = transaction {
                     let groups = self.open_transactions.entry(producer).or_default();
                     groups.insert(id.to_owned());
@@ -246,7 +246,7 @@ impl Table {
         self.commits += 1;
         self.entry(id).last_commit = self.commits;
         let record = |(key, commit)| {
-            let value = encode(&OffsetValue::V0(commit));
+            let value = encode(&OffsetValue::of(&commit));
             (encode(&Key::Offset(id, key)), Some(value))
         };
         let records = request.offsets.into_iter().map(record).collect();

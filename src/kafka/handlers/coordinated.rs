@@ -31,20 +31,6 @@ impl Context {
         }
     }
 
-    /// As [`Context::admit`], for the APIs that refuse the group without a name.
-    /// Offsets may be kept under it, as old clients do.
-    pub(in crate::kafka) fn admit_named(
-        &self,
-        operation: Operation,
-        group: &str,
-    ) -> Result<(), ErrorCode> {
-        self.admit(operation, Resource::Group(group))?;
-        match group {
-            "" => Err(ErrorCode::InvalidGroupId),
-            _ => Ok(()),
-        }
-    }
-
     /// Authorizes `operation` on a topic, and finds each of these partitions of it.
     pub(in crate::kafka) fn partition_keys<'a, I: Iterator<Item = i32>>(
         &self,

@@ -2,6 +2,7 @@
 
 mod membership;
 mod offsets;
+mod stored;
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -218,7 +219,14 @@ impl World {
         position: (PartitionKey, i64),
         transaction: Option<i64>,
     ) -> Result<(), ErrorCode> {
-        let request = self.commit_request(committer, position);
+        self.send_commit(self.commit_request(committer, position), transaction)
+    }
+
+    fn send_commit(
+        &mut self,
+        request: CommitRequest,
+        transaction: Option<i64>,
+    ) -> Result<(), ErrorCode> {
         let table = &mut self.table;
         let (writes, _) = table.commit(GROUP, request, transaction.is_some(), self.now)?;
         let records = writes.into_iter().map(|w| Logged::Record(w, transaction));

@@ -241,28 +241,3 @@ fn cut_off_or_boastful_subscriptions_are_unreadable() {
     }
     assert_eq!(subscribed_topics(b"\0\0\x7f\xff\xff\xff", usize::MAX), None);
 }
-
-#[test]
-fn the_stored_format_does_not_change() {
-    let mut world = World::stable(&["a"]);
-    world.commit(("a", 1), (ORDERS, 3), None).unwrap();
-    let [Logged::Record(group, _), Logged::Record(offset, _)] = &world.log[..] else {
-        panic!("a roster and an offset were written");
-    };
-    assert_eq!(group.0, &b"\0\x01g"[..]);
-    let roster = b"\0\x08consumer\x02\x05range\x01a\0\x01\x01a\0\x06client\x0a/127.0.0.1\
-        \x90\x4e\xe0\xd4\x03\x01\x05range\x0e\0\x03\0\0\0\x01\0\x06orders\x01a";
-    assert_eq!(group.1.as_ref().unwrap(), &roster[..]);
-    assert_eq!(
-        offset.0,
-        &b"\x01\x01g\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01\0"[..]
-    );
-    assert_eq!(
-        offset.1.as_ref().unwrap(),
-        &b"\0\x06\x01\0\xd8\x04\0\x02"[..]
-    );
-
-    let from_the_future = (&b"\x09"[..], None);
-    let replayed = world.table.replay(Offset(2), from_the_future, None, None);
-    assert!(replayed.is_err());
-}

@@ -11,7 +11,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use crate::coordinator::groups::{Groups, Listing, MemberSummary};
+use crate::coordinator::groups::{Listing, MemberSummary};
 use crate::kafka::Context;
 use crate::kafka::server::transport::Close;
 use crate::kafka::wire::draft::Draft;
@@ -36,14 +36,11 @@ pub async fn list_groups(
         filter.is_empty() || filter.iter().any(|f| f.trim().eq_ignore_ascii_case(value))
     };
     let has_type = passes(&request.types_filter, GROUP_TYPE);
-    let sees_all = context.may(Operation::Describe, Resource::Cluster);
     // The filter may be long, and there are few states.
     let mut verdicts = HashMap::new();
-    let mut is_shown = |group: &Listing| {
+    let is_wanted = |group: &Listing| {
         let verdict = verdicts.entry(group.state);
-        has_type
-            && *verdict.or_insert_with(|| passes(&request.states_filter, group.state))
-            && (sees_all || context.may(Operation::Describe, Resource::Group(&group.id)))
+        has_type && *verdict.or_insert_with(|| passes(&request.states_filter, group.state))
     };
     let listed = |group: Listing| {
         ListedGroup::default()
@@ -52,15 +49,14 @@ pub async fn list_groups(
             .with_group_state(group.state.into())
             .with_group_type(GROUP_TYPE.into())
     };
-    let outcome = Groups::ask_all(context.shard(), |at| at.list()).await;
+    let outcome = context
+        .service()
+        .list_groups(&context.caller, is_wanted)
+        .await;
     let response = ListGroupsResponse::default().with_error_code(context.code(&outcome));
-    let mut shown = Vec::new();
-    for group in outcome.unwrap_or_default() {
-        shown.extend(is_shown(&group).then_some(group));
-        context.pace().await;
-    }
     let response = |groups| response.clone().with_groups(groups);
-    draft.list(response, shown.into_iter().map(listed)).await
+    let shown = outcome.unwrap_or_default().into_iter();
+    draft.list(response, shown.map(listed)).await
 }
 
 pub async fn describe_groups(
@@ -83,10 +79,9 @@ pub async fn describe_groups(
 }
 
 async fn describe_group(context: &Context, id: &str) -> DescribedGroup {
-    let outcome = async {
-        context.admit(Operation::Describe, Resource::Group(id))?;
-        Groups::ask(context.shard(), id, async |at, id| at.describe(id)).await
-    };
+    let outcome = context
+        .service()
+        .describe_classic_group(&context.caller, id);
     let member = |member: MemberSummary| {
         DescribedGroupMember::default()
             .with_member_id(member.id.into())
@@ -120,10 +115,7 @@ pub async fn delete_groups(
 ) -> DeleteGroupsResponse {
     let (mut seen, mut results) = (HashSet::new(), Vec::new());
     for id in request.groups_names.iter().filter(|&id| seen.insert(id)) {
-        let outcome = async {
-            context.admit(Operation::Delete, Resource::Group(id))?;
-            Groups::ask(context.shard(), id, async |at, id| at.delete(id).await).await
-        };
+        let outcome = context.service().delete_group(&context.caller, id);
         let result = DeletableGroupResult::default().with_group_id(id.clone());
         results.push(result.with_error_code(context.code(&outcome.await)));
         context.pace().await;

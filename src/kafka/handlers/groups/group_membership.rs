@@ -3,9 +3,6 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_channel::oneshot;
-use futures_lite::future::zip;
-use futures_util::FutureExt as _;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{
@@ -15,13 +12,10 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use crate::coordinator::groups::{
-    Groups, Identity, Join, MemberSummary, Profile, Protocol, Sync, Taken,
-};
-use crate::kafka::handlers::coordinated::MAX_NAME_BYTES;
+use crate::coordinator::groups::{Identity, MemberSummary, Protocol, Sync};
 use crate::kafka::{Context, text};
 use crate::model::{ApiError, ErrorCode};
-use crate::security::Operation;
+use crate::service::groups::JoinRequest;
 
 pub fn identity(member: &str, instance: &Option<StrBytes>) -> Identity {
     Identity {
@@ -30,40 +24,24 @@ pub fn identity(member: &str, instance: &Option<StrBytes>) -> Identity {
     }
 }
 
-/// Waits for the coordinator's answer. The request keeps its room until the coordinator has `taken`
-/// its copy, which then counts against that one's quota.
-async fn hand_over<F: Future>(context: &Context, ask: impl FnOnce(Taken) -> F) -> F::Output {
-    let (taken, notice) = oneshot::channel();
-    let release = notice.map(|_| context.release_request());
-    zip(ask(taken), release).await.0
-}
-
 pub async fn join_group(context: &Context, request: JoinGroupRequest) -> JoinGroupResponse {
-    let (group, member) = (request.group_id.to_string(), text(&request.member_id));
-    let join = read_join(context, request);
-    let fresh_id = join.as_ref().map(|join| text(&join.fresh_id));
-    let fresh_id = fresh_id.unwrap_or_default();
-    let outcome = async {
-        let join = join?;
-        let ask = |taken| {
-            Groups::ask(context.shard(), &group, async |at, id| {
-                at.join(id, join, taken).await
-            })
-        };
-        hand_over(context, ask).await
-    };
-    let outcome = outcome.await;
+    let group = request.group_id.to_string();
+    let (join, release) = (read_join(context, request), || context.release_request());
+    let outcome = context
+        .service()
+        .join_group(&context.caller, &group, join, release);
     let response = JoinGroupResponse::default();
-    let joined = match outcome {
+    let joined = match outcome.await {
         Ok(joined) => joined,
-        // It is a step of every first join, so it is not counted as an error.
-        Err(code @ ErrorCode::MemberIdRequired) => {
-            let response = response.with_error_code(code.code());
-            return response.with_member_id(fresh_id);
-        }
-        Err(_) => {
-            let response = response.with_error_code(context.code(&outcome));
-            return response.with_member_id(member);
+        Err(refusal) => {
+            let code = match refusal.code {
+                // It is a step of every first join, so it is not counted as an error.
+                code @ ErrorCode::MemberIdRequired => code.code(),
+                code => context.code::<()>(&Err(code)),
+            };
+            return response
+                .with_error_code(code)
+                .with_member_id(refusal.member.into());
         }
     };
     let member = |member: MemberSummary| {
@@ -82,39 +60,25 @@ pub async fn join_group(context: &Context, request: JoinGroupRequest) -> JoinGro
         .with_members(joined.members.into_iter().map(member).collect())
 }
 
-fn read_join(context: &Context, request: JoinGroupRequest) -> Result<Join, ErrorCode> {
-    context.admit_named(Operation::Read, &request.group_id)?;
-    let names = request.protocols.iter().map(|protocol| &protocol.name);
-    let mut names = names
-        .chain([&request.protocol_type, &request.member_id])
-        .chain(&request.group_instance_id);
-    if names.any(|name| name.len() > MAX_NAME_BYTES) {
-        return Err(ErrorCode::InvalidRequest);
-    }
+/// Copies all that it keeps, since a request's strings pin its buffer.
+fn read_join(context: &Context, request: JoinGroupRequest) -> JoinRequest {
     let ms = |ms: i32| Duration::from_millis(ms.try_into().unwrap_or(0));
     let protocols = request.protocols.iter().map(|protocol| Protocol {
         name: protocol.name.to_string(),
         metadata: Bytes::copy_from_slice(&protocol.metadata),
     });
-    let prefix = request.group_instance_id.as_deref();
-    let prefix = prefix.unwrap_or(&context.caller.client_id);
-    Ok(Join {
+    JoinRequest {
         identity: identity(&request.member_id, &request.group_instance_id),
-        fresh_id: format!("{prefix:.255}-{}", uuid::Uuid::new_v4()),
         protocol_type: request.protocol_type.to_string(),
-        profile: Profile {
-            client_id: context.caller.client_id.clone(),
-            client_host: format!("/{}", context.peer.ip().to_canonical()),
-            session_timeout: ms(request.session_timeout_ms),
-            rebalance_timeout: ms(match context.version {
-                0 => request.session_timeout_ms,
-                _ => request.rebalance_timeout_ms,
-            }),
-            protocols: protocols.collect(),
-        },
+        protocols: protocols.collect(),
+        session_timeout: ms(request.session_timeout_ms),
+        rebalance_timeout: ms(match context.version {
+            0 => request.session_timeout_ms,
+            _ => request.rebalance_timeout_ms,
+        }),
         takes_id_first: context.version >= 4,
         can_skip_assignment: context.version >= 9,
-    })
+    }
 }
 
 pub async fn sync_group(context: &Context, request: SyncGroupRequest) -> SyncGroupResponse {
@@ -135,22 +99,11 @@ pub async fn sync_group(context: &Context, request: SyncGroupRequest) -> SyncGro
             .collect(),
     };
     drop(request);
-    let outcome = async {
-        context.admit_named(Operation::Read, &group)?;
-        if context.version >= 5 && (sync.protocol_type.is_none() || sync.protocol.is_none()) {
-            return Err(ErrorCode::InconsistentGroupProtocol);
-        }
-        let ask = |taken| {
-            Groups::ask(context.shard(), &group, async |at, id| {
-                at.sync(id, sync, taken).await
-            })
-        };
-        // Clients don't expect this error here, and start the rebalance over on the other.
-        hand_over(context, ask).await.map_err(|code| match code {
-            ErrorCode::CoordinatorLoadInProgress => ErrorCode::RebalanceInProgress,
-            code => code,
-        })
-    };
+    let (names_protocol, release) = (context.version >= 5, || context.release_request());
+    let outcome =
+        context
+            .service()
+            .sync_group(&context.caller, &group, sync, names_protocol, release);
     match outcome.await {
         Ok(synced) => SyncGroupResponse::default()
             .with_protocol_type(Some(synced.protocol_type.into()))
@@ -162,18 +115,10 @@ pub async fn sync_group(context: &Context, request: SyncGroupRequest) -> SyncGro
 
 pub async fn heartbeat(context: &Context, request: HeartbeatRequest) -> HeartbeatResponse {
     let who = identity(&request.member_id, &request.group_instance_id);
-    let generation = request.generation_id;
-    let outcome = async {
-        context.admit_named(Operation::Read, &request.group_id)?;
-        let ask = Groups::ask(context.shard(), &request.group_id, async move |at, id| {
-            at.heartbeat(id, &who, generation)
-        });
-        match ask.await {
-            // Its session starts anew when the load ends, so it may carry on.
-            Err(ErrorCode::CoordinatorLoadInProgress) => Ok(()),
-            outcome => outcome,
-        }
-    };
+    let (group, generation) = (&request.group_id, request.generation_id);
+    let outcome = context
+        .service()
+        .classic_heartbeat(&context.caller, group, who, generation);
     HeartbeatResponse::default().with_error_code(context.code(&outcome.await))
 }
 
@@ -199,11 +144,10 @@ pub async fn leave_group(context: &Context, request: LeaveGroupRequest) -> Leave
         false => vec![identity(&request.member_id, &None)],
     };
     let outcome = async {
-        context.admit_named(Operation::Read, &request.group_id)?;
-        let ask = Groups::ask(context.shard(), &request.group_id, async move |at, id| {
-            Ok(at.leave(id, &leavers).await)
-        });
-        let results = ask.await?;
+        let left = context
+            .service()
+            .leave_group(&context.caller, &request.group_id, leavers);
+        let results = left.await?;
         if !is_batch {
             results.into_iter().collect::<Result<(), _>>()?;
             return Ok(Vec::new());
