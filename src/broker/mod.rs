@@ -1,5 +1,6 @@
 //! Assembles the shards, starts them, and stops them.
 
+mod certificates;
 mod data_dir;
 mod memory;
 mod notify;
@@ -14,6 +15,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures_lite::FutureExt as _;
 use futures_util::future::join_all;
 
+use self::certificates::Certificates;
 use self::data_dir::DataDir;
 pub use self::data_dir::partitions_in;
 use self::memory::Shares;
@@ -22,11 +24,11 @@ use crate::cluster::{Cluster, Identity, Member};
 use crate::coordinator::{groups, transactions};
 use crate::http::Admin;
 use crate::kafka::{self, Server};
-use crate::model::{BrokerConfig, ClientCertificates, ClusterConfig, Limits};
+use crate::model::{BrokerConfig, ClusterConfig, Limits};
 use crate::partition::{Partitions, Resources};
 use crate::peer::{self, PeerTls};
 use crate::runtime::{self, Acceptor, Report, Shard};
-use crate::security::{Keyring, TlsIdentity};
+use crate::security::Keyring;
 use crate::service::Service;
 use crate::storage::DirectDisk;
 
@@ -73,6 +75,7 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
         );
     }
 
+    let certificates = Certificates::watch(&config);
     let keyring = Keyring::load(&config)?;
     let peer_tls = config.cluster.as_ref().map(load_peer_tls).transpose()?;
     let mut data_dir = DataDir::open(&config)?;
@@ -88,7 +91,15 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
     // The lock must outlast every shard, and after a failure some run until the process ends.
     std::mem::forget(data_dir);
     runtime::run_shards(&cores, shards, async |shard| {
-        serve(shard, shard_config, sockets, identity, lowered).await
+        serve(
+            shard,
+            shard_config,
+            sockets,
+            certificates,
+            identity,
+            lowered,
+        )
+        .await
     })?
 }
 
@@ -103,11 +114,7 @@ fn load_peer_tls(cluster: &ClusterConfig) -> Result<Option<PeerTls>> {
         }
         return Ok(None);
     };
-    let identity = TlsIdentity::load(files)?;
-    Ok(Some(PeerTls {
-        server: identity.server(ClientCertificates::Required)?,
-        client: identity.client()?,
-    }))
+    certificates::load_peer_tls(files).map(Some)
 }
 
 fn note_lowered_limits(asked: &Limits, limits: &Limits) {
@@ -171,6 +178,7 @@ async fn serve(
     shard: Rc<Shard>,
     shard_config: ShardConfig,
     sockets: Sockets,
+    certificates: Certificates,
     identity: Option<Identity>,
     lowered: (Limits, Limits),
 ) -> Result<()> {
@@ -184,6 +192,8 @@ async fn serve(
         .call_all(async move |shard| assemble(&shard, shard_config))
         .await;
     shard.spawn(memory::lend_to_connections(shard.clone(), shares));
+    shard.spawn(certificates.follow(shard.clone()));
+    shard.spawn(shard.service::<Service>().follow_token_keys());
     if let Some(listener) = sockets.peers {
         shard.spawn(peer::accept(shard.service(), Acceptor::new(listener)?));
     }

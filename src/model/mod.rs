@@ -32,7 +32,9 @@ pub use ids::{
 pub use keep::{Keep, KeepRules};
 pub use log_config::LogConfig;
 pub use quota::{QuotaEntity, QuotaKind, QuotaName};
-pub use security_config::{ClientCertificates, Mechanism, Password, SecurityConfig, TlsFiles};
+pub use security_config::{
+    ClientCertificates, KeySource, Mechanism, OAuthConfig, Password, SecurityConfig, TlsFiles,
+};
 pub use settings::{Kind, SETTINGS, Setting};
 pub use text_file::TextFile;
 pub use topic_config::{ConfigSource, TopicConfig};

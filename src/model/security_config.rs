@@ -12,6 +12,8 @@ pub struct SecurityConfig {
     pub tls: Option<TlsFiles>,
     pub client_certificates: ClientCertificates,
     pub mechanisms: Vec<Mechanism>,
+    /// Set if OAUTHBEARER is among them.
+    pub oauth: Option<OAuthConfig>,
     /// A SASL client must authenticate again within this time.
     pub max_session: Option<Duration>,
     /// Whether to deny what no ACL allows.
@@ -20,6 +22,33 @@ pub struct SecurityConfig {
     pub super_users: Vec<String>,
     /// Created at start-up unless a user of this name exists.
     pub bootstrap_user: Option<(String, Password)>,
+}
+
+/// Which tokens are accepted.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OAuthConfig {
+    pub keys: KeySource,
+    pub issuer: Option<String>,
+    /// With none, any will do.
+    pub audiences: Vec<String>,
+    pub user_claim: String,
+}
+
+/// Where the identity provider's public keys are.
+#[derive(Clone, Debug, PartialEq)]
+pub enum KeySource {
+    File(PathBuf),
+    /// With the authorities that sign the server's certificate, unless they are the system's.
+    Url(String, Option<PathBuf>),
+}
+
+impl fmt::Display for KeySource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => write!(f, "{path:?}"),
+            Self::Url(url, _) => f.write_str(url),
+        }
+    }
 }
 
 /// PEM files.
@@ -48,6 +77,8 @@ pub enum Mechanism {
     ScramSha512,
     #[value(name = "PLAIN")]
     Plain,
+    #[value(name = "OAUTHBEARER")]
+    OAuthBearer,
 }
 
 impl Mechanism {
@@ -56,6 +87,7 @@ impl Mechanism {
             Self::ScramSha256 => "SCRAM-SHA-256",
             Self::ScramSha512 => "SCRAM-SHA-512",
             Self::Plain => "PLAIN",
+            Self::OAuthBearer => "OAUTHBEARER",
         }
     }
 }
@@ -88,6 +120,9 @@ impl BrokerConfig {
                 (true, false) if security.mechanisms.contains(&Mechanism::Plain) => {
                     "offers PLAIN without TLS, so passwords cross the network as they are"
                 }
+                (true, false) if security.oauth.is_some() => {
+                    "offers OAUTHBEARER without TLS, so tokens cross the network as they are"
+                }
                 _ if !security.acls => {
                     "lets every client that logs in do everything; turn on --acls"
                 }
@@ -97,6 +132,14 @@ impl BrokerConfig {
         }
         if security.acls && security.super_users.is_empty() {
             found.push("--acls without --super-users: only an existing ACL lets anyone in".into());
+        }
+        if security
+            .oauth
+            .as_ref()
+            .is_some_and(|it| it.audiences.is_empty())
+        {
+            found
+                .push("without --oauth-audience, a token for any other service logs in too".into());
         }
         found
     }

@@ -68,7 +68,7 @@ impl Peers {
         let standing = self.standing.borrow().clone();
         let standing = standing.ok_or_else(|| io::Error::other("this node is starting"))?;
         let address = resolve(endpoint.clone()).await?;
-        let ours = Preamble::new(self.formats(), self.tls.is_some(), shard);
+        let ours = Preamble::new(self.formats(), self.tls().is_some(), shard);
         let mut socket = Socket::connect(address)?;
         let connected = within(scheduler, CONNECT_TIMEOUT, async {
             socket.write_all(&ours.encode()).await
@@ -82,7 +82,7 @@ impl Peers {
                 // What is queued was sorted by the old number.
                 return Err(io::Error::other(format!("it has {shards} shard(s)")));
             }
-            let mut stream = Stream::dialled(socket, self.tls.as_ref(), &endpoint.host).await?;
+            let mut stream = Stream::dialled(socket, self.tls().as_ref(), &endpoint.host).await?;
             let hello = Hello {
                 from: self.me,
                 shard: self.shard.id().0 as u16,

@@ -44,7 +44,7 @@ async fn hand_over(peers: Rc<Peers>, stream: TcpStream, from: SocketAddr) {
     let preambles = async {
         let mut socket = Socket::new(stream.try_clone()?)?;
         let theirs = read_preamble(&mut socket).await?;
-        let ours = Preamble::new(peers.formats(), peers.tls.is_some(), shards);
+        let ours = Preamble::new(peers.formats(), peers.tls().is_some(), shards);
         socket.write_all(&ours.encode()).await?;
         ours.check(theirs).map_err(refusal)?;
         Ok((ShardId(usize::from(theirs.shard) % shards), theirs.formats))
@@ -74,7 +74,7 @@ impl Peers {
     }
 
     async fn admit(&self, stream: TcpStream) -> io::Result<Option<(Stream, Hello)>> {
-        let mut stream = Stream::accepted(Socket::new(stream)?, self.tls.as_ref()).await?;
+        let mut stream = Stream::accepted(Socket::new(stream)?, self.tls().as_ref()).await?;
         let hello: Hello = stream.hear().await?;
         let is_known = self.node(hello.from).is_some();
         let standing = self.standing.borrow().clone();

@@ -26,7 +26,7 @@ pub struct Peers {
     pub(super) shard: Rc<Shard>,
     pub(super) me: NodeId,
     pub(super) config: ClusterConfig,
-    pub(super) tls: Option<PeerTls>,
+    tls: RefCell<Option<PeerTls>>,
     pub(super) standing: RefCell<Option<Standing>>,
     formats: Cell<Formats>,
     pub(super) receiver: OnceCell<Rc<dyn Receiver>>,
@@ -76,7 +76,7 @@ impl Peers {
             shard,
             me,
             config,
-            tls,
+            tls: RefCell::new(tls),
             standing: RefCell::default(),
             formats: Cell::default(),
             receiver: OnceCell::new(),
@@ -96,6 +96,15 @@ impl Peers {
             peers.learn(*id, address);
         }
         peers
+    }
+
+    pub(super) fn tls(&self) -> Option<PeerTls> {
+        self.tls.borrow().clone()
+    }
+
+    /// For the connections that are made from now on.
+    pub fn set_tls(&self, tls: PeerTls) {
+        self.tls.replace(Some(tls));
     }
 
     pub(super) fn node(&self, id: NodeId) -> Option<Rc<Node>> {

@@ -6,13 +6,15 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-use super::TlsIdentity;
-use crate::model::{BrokerConfig, ClientCertificates, TlsFiles};
+use super::{KeySet, TlsIdentity};
+use crate::model::{BrokerConfig, ClientCertificates, KeySource, TlsFiles};
 
 /// Loaded before any shard starts. Each shard has a copy.
 #[derive(Clone)]
 pub struct Keyring {
     pub tls: Option<ListenerTls>,
+    /// Empty until a key set has been read.
+    pub token_keys: Arc<KeySet>,
     /// Makes the salts of users who do not exist.
     pub secret: [u8; 32],
 }
@@ -35,7 +37,16 @@ impl Keyring {
         getrandom::fill(&mut secret).map_err(io::Error::other)?;
         let load = |files| ListenerTls::load(files, security.client_certificates);
         let tls = security.tls.as_ref().map(load).transpose()?;
-        Ok(Self { tls, secret })
+        // A provider that is down must not keep the broker from starting, so its URL is asked later.
+        let token_keys = match security.oauth.as_ref().map(|it| &it.keys) {
+            Some(file @ KeySource::File(_)) => Arc::new(KeySet::load(file)?),
+            _ => Arc::default(),
+        };
+        Ok(Self {
+            tls,
+            token_keys,
+            secret,
+        })
     }
 }
 

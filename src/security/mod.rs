@@ -5,6 +5,7 @@ mod audit;
 mod authorizer;
 mod credential;
 mod keyring;
+mod oauth;
 mod principal;
 mod sasl;
 mod subject;
@@ -17,7 +18,8 @@ pub use acl::{
 pub use audit::{AUDIT_PERIOD, Audit, Subject, span_both};
 pub use authorizer::{Acls, Requester};
 pub use credential::{Credential, ScramHash, Users};
-pub use keyring::Keyring;
+pub use keyring::{Keyring, ListenerTls};
+pub use oauth::{Bearer, KeySet, UNKNOWN_KEY, check_bearer};
 pub use principal::Principal;
 pub use sasl::{Entropy, Exchange, Rejection, Step};
 pub use subject::certificate_principal;

@@ -5,13 +5,15 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 
-use super::{Credential, ScramHash, Users};
+use super::{Bearer, Credential, ScramHash, Users};
 use crate::model::Mechanism;
 use crate::runtime::Pacer;
 
 /// What the client must send next.
 pub enum Exchange {
     Plain,
+    /// [`check_bearer`](super::check_bearer) takes its one step.
+    Bearer,
     ScramFirst(ScramHash),
     ScramFinal(Box<Challenge>),
 }
@@ -30,6 +32,8 @@ pub enum Step {
     Continue(Exchange, Vec<u8>),
     /// The client is this user.
     Done(String, Vec<u8>),
+    /// The same for a time, with nothing to send.
+    Admitted(Bearer),
 }
 
 /// Holds nothing of the client's token but the name in it.
@@ -66,6 +70,7 @@ impl Exchange {
             Mechanism::ScramSha256 => Self::ScramFirst(ScramHash::Sha256),
             Mechanism::ScramSha512 => Self::ScramFirst(ScramHash::Sha512),
             Mechanism::Plain => Self::Plain,
+            Mechanism::OAuthBearer => Self::Bearer,
         }
     }
 
@@ -79,6 +84,7 @@ impl Exchange {
         let token = str::from_utf8(token).map_err(|_| MALFORMED)?;
         match self {
             Self::Plain => plain(token, users, entropy, pacer).await,
+            Self::Bearer => Err(MALFORMED),
             Self::ScramFirst(hash) => challenge(hash, token, users, entropy),
             Self::ScramFinal(challenge) => challenge.verify(token),
         }
@@ -220,6 +226,7 @@ mod tests {
                         Ok(Step::Done(user, reply)) => {
                             said.extend([String::from_utf8(reply).unwrap(), user]);
                         }
+                        Ok(Step::Admitted(bearer)) => said.push(bearer.user),
                         Err(rejection) => said.push(rejection.cause.into()),
                     }
                     break;

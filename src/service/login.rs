@@ -6,11 +6,13 @@ use std::time::UNIX_EPOCH;
 
 use super::{Caller, Service};
 use crate::runtime::{AsyncMutex, Counter, Pacer, Report};
-use crate::security::{Entropy, Exchange, Keyring, Rejection, Step};
+use crate::security::{
+    Entropy, Exchange, Keyring, ListenerTls, Rejection, Step, UNKNOWN_KEY, check_bearer,
+};
 
 /// What the logins of one shard share.
 pub(super) struct Logins {
-    keyring: RefCell<Keyring>,
+    pub keyring: RefCell<Keyring>,
     /// One password is stretched at a time, or a crowd of logins would add up to a stall.
     stretching: AsyncMutex,
     accepted: Counter,
@@ -61,8 +63,23 @@ impl Service {
         keyring.tls.as_ref().map(|tls| tls.server.clone())
     }
 
+    /// For the connections that are made from now on.
+    pub fn set_tls(&self, tls: ListenerTls) {
+        self.logins.keyring.borrow_mut().tls = Some(tls);
+    }
+
     /// Takes a client's next SASL token. One step of [`Exchange::Plain`] checks a password.
     pub async fn login_step(&self, exchange: Exchange, token: &[u8]) -> Result<Step, Rejection> {
+        if let (Exchange::Bearer, Some(oauth)) = (&exchange, &self.config.security.oauth) {
+            let check = || check_bearer(token, oauth, &self.logins.keyring.borrow().token_keys);
+            return match check() {
+                Err(rejection) if rejection.cause == UNKNOWN_KEY => {
+                    self.await_fresh_token_keys().await;
+                    check().map(Step::Admitted)
+                }
+                outcome => outcome.map(Step::Admitted),
+            };
+        }
         let _turn = match exchange {
             Exchange::Plain => Some(self.logins.stretching.lock().await),
             _ => None,

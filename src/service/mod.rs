@@ -25,6 +25,7 @@ mod produce;
 mod quotas;
 mod replicas;
 mod throttle;
+mod token_keys;
 mod topics;
 mod users;
 
@@ -46,6 +47,7 @@ pub use self::quotas::{NameFilter, QuotaFilter};
 pub use self::replicas::{Election, Move, PartitionSet, Reassignment};
 pub use self::throttle::ClientQuotas;
 use self::throttle::Throttle;
+use self::token_keys::KeyReadings;
 pub use self::topics::{NewPartitions, NewTopic, TopicSelector};
 use crate::cluster::Cluster;
 use crate::model::{ApiError, BrokerConfig, ErrorCode};
@@ -60,6 +62,7 @@ pub struct Service {
     audit: Audit,
     denials: Counter,
     logins: Logins,
+    key_readings: KeyReadings,
     throttle: Throttle,
     /// Held while a large batch is checked on a thread of its own.
     checking: AsyncMutex,
@@ -74,6 +77,7 @@ impl Service {
             shard,
             config,
             throttle: Throttle::new(&keyring.secret),
+            key_readings: KeyReadings::default(),
             logins: Logins::new(keyring),
             denials: Counter::default(),
             checking: AsyncMutex::default(),

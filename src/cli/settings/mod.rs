@@ -8,6 +8,7 @@ mod file;
 mod layers;
 mod limits;
 mod listeners;
+mod oauth;
 mod security;
 mod super_users;
 #[cfg(test)]

@@ -8,6 +8,7 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{ArgAction, ValueEnum};
 
 use super::limits::parse_timeout;
+use super::oauth::OAuthSettings;
 use super::super_users;
 use crate::model::{
     ClientCertificates, Listener, Mechanism, Password, SecurityConfig, TextFile, TlsFiles,
@@ -35,6 +36,8 @@ pub struct SecuritySettings {
     /// Have SASL clients authenticate again this often [default: never]
     #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
     sasl_max_session: Option<Duration>,
+    #[command(flatten)]
+    oauth: OAuthSettings,
     /// Deny whatever no ACL allows
     #[arg(long, value_name = "BOOL", default_value = "false")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new())]
@@ -86,10 +89,14 @@ impl SecuritySettings {
             (None, None) => None,
             _ => bail!("--bootstrap-user and --bootstrap-password-file go together"),
         };
+        let mechanisms = Vec::from_iter(all(&self.sasl_mechanisms).copied());
         Ok(SecurityConfig {
             tls,
             client_certificates,
-            mechanisms: all(&self.sasl_mechanisms).copied().collect(),
+            oauth: self
+                .oauth
+                .resolve(mechanisms.contains(&Mechanism::OAuthBearer))?,
+            mechanisms,
             max_session: self.sasl_max_session,
             acls: self.acls,
             super_users: all(&self.super_users).cloned().collect(),
@@ -99,6 +106,7 @@ impl SecuritySettings {
 }
 
 fn parse_mechanism(text: &str) -> Result<Mechanism, String> {
-    let advice = "write a list of SCRAM-SHA-256, SCRAM-SHA-512 and PLAIN, parted by commas";
+    let advice =
+        "write a list of SCRAM-SHA-256, SCRAM-SHA-512, PLAIN and OAUTHBEARER, parted by commas";
     Mechanism::from_str(text, true).map_err(|_| advice.into())
 }

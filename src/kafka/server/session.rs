@@ -17,7 +17,7 @@ use crate::kafka::api::ApiId;
 use crate::kafka::wire::reply::Reply;
 use crate::kafka::{Context, text};
 use crate::model::{ApiError, ErrorCode, Excerpt, Mechanism};
-use crate::security::{Exchange, Principal, Rejection, Step};
+use crate::security::{Bearer, Exchange, Principal, Rejection, Step};
 
 /// How long a client has for TLS and SASL together.
 const LOGIN_TIME: Duration = Duration::from_secs(10);
@@ -47,6 +47,7 @@ struct Attempt {
 #[derive(Clone, Copy)]
 struct Login {
     mechanism: Mechanism,
+    lifetime: Option<Duration>,
     /// An uptime.
     expires: Option<Duration>,
 }
@@ -131,7 +132,10 @@ impl Connection {
                 }));
                 return Ok(token.into());
             }
-            Ok(Step::Done(user, token)) => self.log_in(user, mechanism).map(|()| token),
+            Ok(Step::Done(user, token)) => self.log_in(user, mechanism, None).map(|()| token),
+            Ok(Step::Admitted(Bearer { user, lifetime })) => self
+                .log_in(user, mechanism, Some(lifetime))
+                .map(|()| Vec::new()),
             Err(rejection) => Err(rejection),
         };
         let Rejection { user, cause } = match outcome {
@@ -149,7 +153,12 @@ impl Connection {
         Err(ApiError::new(ErrorCode::SaslAuthenticationFailed, message))
     }
 
-    fn log_in(&self, user: String, mechanism: Mechanism) -> Result<(), Rejection> {
+    fn log_in(
+        &self,
+        user: String,
+        mechanism: Mechanism,
+        lifetime: Option<Duration>,
+    ) -> Result<(), Rejection> {
         let principal = Principal::user(&user);
         match self.session.login.get() {
             None => self.service().note_login(false),
@@ -164,9 +173,16 @@ impl Connection {
                 return Err(Rejection { user, cause });
             }
         }
-        let lifetime = self.server.config.security.max_session;
+        let lifetime = lifetime
+            .into_iter()
+            .chain(self.server.config.security.max_session)
+            .min();
         let expires = lifetime.map(|lifetime| self.server.scheduler().uptime() + lifetime);
-        self.session.login.set(Some(Login { mechanism, expires }));
+        self.session.login.set(Some(Login {
+            mechanism,
+            lifetime,
+            expires,
+        }));
         self.session.early_requests.set(0);
         self.principal.replace(principal);
         Ok(())
@@ -221,7 +237,7 @@ pub async fn sasl_authenticate(
     let outcome = context.advance(&request.auth_bytes).await;
     let (code, message) = context.status(&outcome);
     let is_done = outcome.is_ok() && context.session.attempt.borrow().is_none();
-    let lifetime = context.server.config.security.max_session;
+    let lifetime = context.session.login.get().and_then(|login| login.lifetime);
     let lifetime = lifetime.filter(|_| is_done && context.version >= 1);
     SaslAuthenticateResponse::default()
         .with_error_code(code)

@@ -1,6 +1,6 @@
 //! What is set while a cluster runs.
 
-use super::{ALL, moves, reassign};
+use super::{ALL, move_to, moves, reassign};
 use crate::configs::{BROKER, DELETE, GROUP, SET, TOPIC, described, edit};
 use crate::harness::{Cluster, Record, eventually};
 use crate::quotas::{WIRE, produce, set_quota};
@@ -38,21 +38,20 @@ fn configs_and_quotas_hold_on_every_node_and_outlast_the_one_that_took_them() {
 fn a_throttle_holds_a_move_back_until_it_is_deleted() {
     const RATE: &str = "leader.replication.throttled.rate";
     let mut cluster = Cluster::start();
-    let topic = cluster.topic("t", 1, &[]);
-    super::move_to(cluster.any(), "t", &[1]);
     let value = "v".repeat(500_000);
-    topic.send(&vec![Record::new("k", &value); 16]).unwrap();
-    // Only what has left the leader's memory is a backlog.
-    cluster.node(1).restart();
+    for (name, holder) in [("held", 1), ("free", 3)] {
+        let topic = cluster.topic(name, 1, &[]);
+        move_to(cluster.any(), name, &[holder]);
+        topic.send(&vec![Record::new("k", &value); 16]).unwrap();
+    }
     let wire = &mut cluster.node(1).connect();
-    eventually("the throttle is set", || {
-        edit(wire, BROKER, "1", &[(SET, RATE, "1")]).is_ok()
-    });
-    assert_eq!(reassign(cluster.any(), "t", Some(&[1, 2])), 0);
-    // A move that starts later, and has nothing to copy, is over first.
-    cluster.topic("empty", 1, &[]);
-    assert_eq!(reassign(cluster.any(), "empty", Some(&[2])), 0);
-    eventually("one move is left", || moves(cluster.any()).len() <= 1);
+    edit(wire, BROKER, "1", &[(SET, RATE, "1")]).unwrap();
+    assert_eq!(reassign(cluster.any(), "held", Some(&[1, 2])), 0);
+    // Moves of the same size from another node, which start later, are over first.
+    for nodes in [&[3, 2][..], &[3, 2, 1]] {
+        assert_eq!(reassign(cluster.any(), "free", Some(nodes)), 0);
+        eventually("one move is left", || moves(cluster.any()).len() <= 1);
+    }
     assert_eq!(moves(cluster.any()), [[vec![2], vec![]]]);
     edit(wire, BROKER, "1", &[(DELETE, RATE, "")]).unwrap();
     eventually("the move is over", || moves(cluster.any()).is_empty());

@@ -276,3 +276,79 @@ fn the_broker_and_its_commands_read_the_same_files() {
             .contains("ends with white space")
     );
 }
+
+#[test]
+fn renewed_files_are_taken_up_while_the_broker_runs_and_broken_ones_are_not() {
+    const EXPIRY: &str = "whittle_tls_certificate_expiry_timestamp_seconds";
+    let pki = Pki::new();
+    let (mut broker, address) = pki.broker("broker", &[]);
+    broker.restart();
+    let first_expiry = broker.metric(EXPIRY, "");
+    pki.shell("cp app.key broker.key");
+    eventually("the log says why", || {
+        broker.log().contains("the old ones stay in force")
+    });
+    pki.list(&address, "app").unwrap();
+
+    pki.shell("cp app.crt old.crt; cp app.key old.key");
+    pki.authority("ca", "P-256");
+    for name in ["app", "broker"] {
+        pki.issue(
+            name,
+            "P-256",
+            &format!("-subj /CN={name}"),
+            &format!("{NAMED} -days 90"),
+        );
+    }
+    eventually("the metric follows", || {
+        broker.metric(EXPIRY, "") > first_expiry + 86_400.0
+    });
+    // Successive connections go to different shards.
+    eventually("both shards have them", || {
+        (0..2).all(|_| pki.list(&address, "app").is_ok())
+    });
+    assert!(pki.list(&address, "old").is_err());
+}
+
+#[test]
+fn nodes_find_each_other_once_their_certificate_is_put_right() {
+    let pki = Pki::new();
+    pki.issue("node", "P-256", "-subj /CN=node", "-extfile nameless");
+    let files = [("cert", "node.crt"), ("key", "node.key"), ("ca", "ca.crt")];
+    let flags = files.map(|(flag, file)| format!("--rpc-tls-{flag}={}", pki.path(file)));
+    let flags = flags.each_ref().map(String::as_str);
+    let mut cluster = crate::harness::Cluster::of([Broker::new(&flags), Broker::new(&flags)]);
+    for node in cluster.nodes.values_mut() {
+        node.spawn(node.command());
+    }
+    eventually("both have read the bad one", || {
+        cluster
+            .nodes
+            .values()
+            .all(|it| it.log().contains("will refuse"))
+    });
+    pki.issue("node", "P-256", "-subj /CN=node", NAMED);
+    cluster.nodes.values_mut().for_each(Broker::await_ready);
+}
+
+#[test]
+fn tls_connections_are_refused_sooner_than_plain_ones_when_memory_is_short() {
+    let pki = Pki::new();
+    let (mut broker, address) = pki.broker("broker", &["--memory", "80MiB"]);
+    broker.restart();
+    let open = |address: &str| {
+        Vec::from_iter((0..300).map(|_| std::net::TcpStream::connect(address).unwrap()))
+    };
+    let plain = open(&broker.address());
+    broker.topic("t", 1, &[]);
+    assert!(!broker.log().contains("no memory for another connection"));
+    drop(plain);
+    let secured = open(&address);
+    eventually("some are refused", || {
+        broker.log().contains("no memory for another connection")
+    });
+    drop(secured);
+    eventually("their memory is free again", || {
+        pki.list(&address, "app").is_ok()
+    });
+}

@@ -4,6 +4,7 @@ mod audit;
 mod authorization;
 mod certificates;
 mod login;
+mod oauth;
 mod pki;
 
 use kafka_protocol::messages::create_acls_request::AclCreation;
