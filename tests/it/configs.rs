@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kafka_protocol::ResponseError as Error;
 use kafka_protocol::messages::{AlterConfigsRequest, alter_configs_request};
 
-use crate::groups::outcome;
+use crate::groups::{join_request, outcome};
 use crate::harness::{Broker, RawBatch, Record, Wire, eventually, text};
 use crate::topics::{alter_request, describe_request};
 
@@ -254,6 +254,31 @@ fn a_groups_configs_stay_within_the_brokers_bounds() {
     }
     assert_eq!(sourced(wire, GROUP, "g", SESSION), ("6000".into(), 8));
     assert_eq!(sourced(wire, GROUP, "other", SESSION), ("45000".into(), 5));
+}
+
+#[test]
+fn the_bounds_of_a_classic_members_session_can_be_moved() {
+    let broker = Broker::start();
+    let wire = &mut broker.connect();
+    let allowed = |wire: &mut Wire| {
+        [5_999, 6_000, 1_800_000, 1_800_001].map(|ms| {
+            let code = wire
+                .call(4, &join_request("g").with_session_timeout_ms(ms))
+                .error_code;
+            outcome(code) != Err(Error::InvalidSessionTimeout)
+        })
+    };
+    assert_eq!(allowed(wire), [false, true, true, false]);
+    let (least, most) = (
+        "group.min.session.timeout.ms",
+        "group.max.session.timeout.ms",
+    );
+    assert_eq!(
+        edit(wire, BROKER, "", &[(SET, most, "5999")]),
+        Err(Error::InvalidConfig)
+    );
+    edit(wire, BROKER, "", &[(SET, least, "1"), (SET, most, "5999")]).unwrap();
+    assert_eq!(allowed(wire), [true, false, false, false]);
 }
 
 #[test]

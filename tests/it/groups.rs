@@ -134,7 +134,7 @@ impl Member {
     }
 }
 
-fn join_request(id: &str) -> JoinGroupRequest {
+pub fn join_request(id: &str) -> JoinGroupRequest {
     let protocol = JoinGroupRequestProtocol::default()
         .with_name(text("range"))
         .with_metadata(Bytes::from_static(SUBSCRIPTION));

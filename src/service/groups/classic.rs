@@ -10,7 +10,7 @@ use super::{MAX_NAME_BYTES, client_host};
 use crate::coordinator::groups::{
     Groups, Identity, Join, Joined, Profile, Protocol, Sync, Synced, Taken,
 };
-use crate::model::ErrorCode;
+use crate::model::{DynamicConfigs, ErrorCode};
 use crate::security::Operation;
 use crate::service::{Caller, Service};
 
@@ -39,7 +39,13 @@ async fn hand_over<F: Future>(release: impl FnOnce(), ask: impl FnOnce(Taken) ->
 }
 
 impl JoinRequest {
-    fn check(&self) -> Result<(), ErrorCode> {
+    fn check(&self, configs: &DynamicConfigs) -> Result<(), ErrorCode> {
+        if !configs
+            .classic_session_timeouts()
+            .contains(&self.session_timeout)
+        {
+            return Err(ErrorCode::InvalidSessionTimeout);
+        }
         let names = self.protocols.iter().map(|protocol| &protocol.name);
         let mut names = names
             .chain([&self.protocol_type, &self.identity.member])
@@ -83,7 +89,7 @@ impl Service {
         let member = request.identity.member.clone();
         let joined = async {
             self.admit_named_group(caller, Operation::Read, group)?;
-            request.check()?;
+            request.check(&self.cluster.metadata().configs)?;
             let join = request.into_join(caller, fresh_id.clone());
             let ask = |taken| {
                 Groups::ask(&self.shard, group, async |at, id| {

@@ -1,6 +1,5 @@
 //! The first phase of a rebalance, which ends when a generation starts.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,8 +12,6 @@ use crate::model::ErrorCode;
 pub const MAX_MEMBERS: usize = 5_000;
 /// Clients offer two or three. Choosing one takes time in proportion to the square of this.
 const MAX_PROTOCOLS: usize = 32;
-const SESSION_TIMEOUTS: RangeInclusive<Duration> =
-    Duration::from_secs(6)..=Duration::from_secs(30 * 60);
 /// How long a group that was empty waits for one more member. Kafka waits 3 s, which every first
 /// run of a consumer feels; this still gathers the threads of one process into one generation.
 const GATHERING: Duration = Duration::from_millis(300);
@@ -59,9 +56,6 @@ impl Group {
     }
 
     fn check_join(&self, join: &Join) -> Result<(), ErrorCode> {
-        if !SESSION_TIMEOUTS.contains(&join.profile.session_timeout) {
-            return Err(ErrorCode::InvalidSessionTimeout);
-        }
         let type_fits = if self.is_empty() {
             !join.protocol_type.is_empty()
         } else {

@@ -1,6 +1,6 @@
 use ErrorCode::{
     FencedInstanceId, GroupMaxSizeReached, IllegalGeneration, InconsistentGroupProtocol,
-    InvalidSessionTimeout, MemberIdRequired, RebalanceInProgress, UnknownMemberId,
+    MemberIdRequired, RebalanceInProgress, UnknownMemberId,
 };
 
 use super::*;
@@ -99,9 +99,6 @@ fn strangers_and_stale_generations_get_kafkas_errors() {
 #[test]
 fn a_refused_join_leaves_no_group_behind() {
     let mut world = World::new();
-    let mut hasty = newcomer("a");
-    hasty.profile.session_timeout = Duration::from_millis(5_999);
-    assert_eq!(world.join(hasty).error(), Some(InvalidSessionTimeout));
     let refusal = world.join(offering("a", &[])).error();
     assert_eq!(refusal, Some(InconsistentGroupProtocol));
     assert_eq!((world.state(), world.quota.used_bytes()), ("Dead", 0));
