@@ -6,6 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use rustix::fs::Access;
 
 use crate::cluster::{Identity, METADATA_LOG};
 use crate::model::BrokerConfig;
@@ -113,13 +114,8 @@ fn witness_lost_metadata(partitions: &Path) -> io::Result<()> {
 
 /// Without writing anything, since a broker must start on a full disk.
 fn check_writable(path: &Path) -> io::Result<()> {
-    use std::os::unix::ffi::OsStringExt;
-    let path = std::ffi::CString::new(partitions_in(path).into_os_string().into_vec())?;
-    // SAFETY: the path ends in a NUL.
-    match unsafe { libc::access(path.as_ptr(), libc::R_OK | libc::W_OK | libc::X_OK) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let all = Access::READ_OK | Access::WRITE_OK | Access::EXEC_OK;
+    Ok(rustix::fs::access(partitions_in(path), all)?)
 }
 
 fn check_owner(identity: Identity, config: &BrokerConfig) -> Result<Identity> {

@@ -65,7 +65,7 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
     let in_cluster = config.cluster.is_some();
     let shares = Shares::split(config.memory_bytes, shards, in_cluster, &mut config.limits)?;
     let lowered = (asked, config.limits.clone());
-    let open_files = runtime::raise_open_file_limit().context("cannot read the file limit")?;
+    let open_files = runtime::raise_open_file_limit();
     // The other half is for segments, so that clients cannot keep the logs from being written.
     if config.limits.max_connections > open_files as usize / 2 {
         config.limits.max_connections = open_files as usize / 2;

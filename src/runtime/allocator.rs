@@ -7,6 +7,7 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ptr;
 
 use mimalloc::MiMalloc;
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 /// Above any buffer of the steady state, which would otherwise pay for fresh pages each time.
 const MAPPED_BYTES: usize = 8 << 20;
@@ -20,22 +21,18 @@ fn is_mapped(size: usize, layout: Layout) -> bool {
     size >= MAPPED_BYTES && layout.align() <= PAGE_BYTES
 }
 
-fn or_null(mapping: *mut libc::c_void) -> *mut u8 {
-    match mapping {
-        libc::MAP_FAILED => ptr::null_mut(),
-        _ => mapping.cast(),
-    }
+fn or_null(mapping: rustix::io::Result<*mut std::ffi::c_void>) -> *mut u8 {
+    mapping.map_or(ptr::null_mut(), <*mut _>::cast)
 }
 
 /// The block reads as zeros.
 fn map(size: usize) -> *mut u8 {
-    let access = libc::PROT_READ | libc::PROT_WRITE;
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: a new anonymous mapping, at an address that the kernel picks, aliases nothing.
-    let mapping = unsafe { libc::mmap(ptr::null_mut(), size, access, flags, -1, 0) };
-    if mapping != libc::MAP_FAILED {
+    let mapping = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) };
+    if let Ok(mapping) = mapping {
         // SAFETY: it is only advice, about the mapping that was just made.
-        unsafe { libc::madvise(mapping, size, libc::MADV_HUGEPAGE) };
+        _ = unsafe { mm::madvise(mapping, size, Advice::LinuxHugepage) };
     }
     or_null(mapping)
 }
@@ -66,7 +63,7 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the block is live, and its layout says where it came from.
         unsafe {
             match is_mapped(layout.size(), layout) {
-                true => _ = libc::munmap(block.cast(), layout.size()),
+                true => _ = mm::munmap(block.cast(), layout.size()),
                 false => MiMalloc.dealloc(block, layout),
             }
         }
@@ -80,11 +77,11 @@ unsafe impl GlobalAlloc for Allocator {
         unsafe {
             match (is_mapped(old_size, layout), is_mapped(size, layout)) {
                 (false, false) => MiMalloc.realloc(block, layout, size),
-                (true, true) => or_null(libc::mremap(
+                (true, true) => or_null(mm::mremap(
                     block.cast(),
                     old_size,
                     size,
-                    libc::MREMAP_MAYMOVE,
+                    MremapFlags::MAYMOVE,
                 )),
                 _ => {
                     let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));

@@ -1,9 +1,6 @@
 //! What the kernel says of the file system under a path.
 
-use std::fs::File;
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
 use std::path::Path;
 
 pub struct FileSystem {
@@ -16,13 +13,7 @@ pub struct FileSystem {
 
 impl FileSystem {
     pub fn of(path: &Path) -> io::Result<Self> {
-        let (file, mut stats) = (File::open(path)?, MaybeUninit::<libc::statfs>::uninit());
-        // SAFETY: the descriptor is open, and `stats` has room for what the call writes.
-        if unsafe { libc::fstatfs(file.as_raw_fd(), stats.as_mut_ptr()) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the call succeeded, so it filled `stats`.
-        let stats = unsafe { stats.assume_init() };
+        let stats = rustix::fs::statfs(path)?;
         Ok(Self {
             total_bytes: stats.f_blocks.saturating_mul(stats.f_frsize as u64),
             usable_bytes: stats.f_bavail.saturating_mul(stats.f_frsize as u64),

@@ -97,15 +97,9 @@ fn execute<F: Future>(core: usize, count: usize, work: F) -> Result<F::Output, L
 }
 
 /// Asks the kernel for a ring, so that its refusal is reported as it gave it.
-fn probe_io_uring() -> std::io::Result<()> {
-    let mut parameters = [0u64; 15];
-    // SAFETY: the kernel reads and writes one `io_uring_params`, which is 120 bytes, as this is.
-    let ring = unsafe { libc::syscall(libc::SYS_io_uring_setup, 1, parameters.as_mut_ptr()) };
-    if ring < 0 {
-        return Err(std::io::Error::last_os_error());
-    }
-    // SAFETY: the descriptor was just opened, and nothing else knows it.
-    unsafe { libc::close(ring as libc::c_int) };
+pub fn probe_io_uring() -> std::io::Result<()> {
+    // SAFETY: the default parameters name no other ring's descriptor.
+    unsafe { rustix::io_uring::io_uring_setup(1, &mut Default::default()) }?;
     Ok(())
 }
 

@@ -26,7 +26,7 @@ pub use budget::{Budget, Reservation};
 pub use file_system::FileSystem;
 #[cfg(test)]
 pub use launch::on_shards;
-pub use launch::{allowed_cores, run_shards};
+pub use launch::{allowed_cores, probe_io_uring, run_shards};
 pub use log_levels::{adjustable_filter, log_level, set_log_level};
 pub use log_limiter::LogLimiter;
 pub use mesh::Call;

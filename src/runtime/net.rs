@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 
 use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::io::{PollState, PollableFd};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 
 /// The kernel lets go of a killed process's rings, and so of its ports, a moment after its death.
 const PORT_PATIENCE: Duration = Duration::from_secs(2);
@@ -28,11 +30,8 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
         }
     };
     listener.set_nonblocking(true)?;
-    // SAFETY: the descriptor is open. Listening again only sets the backlog, which the kernel
-    // caps at net.core.somaxconn.
-    if unsafe { libc::listen(listener.as_raw_fd(), i32::MAX) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
+    // Listening again only sets the backlog, which the kernel caps at net.core.somaxconn.
+    rustix::net::listen(&listener, i32::MAX)?;
     Ok(listener)
 }
 
@@ -98,6 +97,7 @@ impl Socket {
 
     /// The kernel's estimate, or zero if it gives none.
     pub fn round_trip(&self) -> Duration {
+        // rustix has no call for this option.
         // SAFETY: `tcp_info` is all integers, for which zero is a value.
         let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
         let (socket, mut size) = (
@@ -119,37 +119,37 @@ impl Socket {
     ) -> Poll<io::Result<usize>> {
         let spare = buffer.spare_capacity_mut();
         let room = limit.min(spare.len());
-        // SAFETY: `spare` is writable for `room` bytes.
-        let count = ready!(unsafe { self.poll_receive(cx, spare.as_mut_ptr().cast(), room) })?;
+        let receive = |stream: &TcpStream| {
+            Ok(recv(stream, &mut spare[..room], RecvFlags::empty())?
+                .0
+                .0
+                .len())
+        };
+        let count = ready!(self.poll_receive(cx, room, receive))?;
         // SAFETY: the kernel has initialised `count` bytes of the spare capacity.
         unsafe { buffer.set_len(buffer.len() + count) };
         Poll::Ready(Ok(count))
     }
 
-    /// # Safety
-    ///
-    /// `into` must be writable for `room` bytes.
-    unsafe fn poll_receive(
+    /// `receive` reads up to `room` bytes, and says how many.
+    fn poll_receive(
         &mut self,
         cx: &mut Context<'_>,
-        into: *mut u8,
         room: usize,
+        mut receive: impl FnMut(&TcpStream) -> Result<usize, Errno>,
     ) -> Poll<io::Result<usize>> {
         loop {
             if self.drained {
                 ready!(self.stream.poll_readable(cx, &mut self.readable))?;
             }
-            // SAFETY: the caller vouches for the memory, and the descriptor is open.
-            let count = unsafe { libc::recv(self.stream.as_raw_fd(), into.cast(), room, 0) };
-            if let Ok(count) = usize::try_from(count) {
-                self.drained = count < room;
-                return Poll::Ready(Ok(count));
+            match receive(self.stream.get_ref()) {
+                Ok(count) => {
+                    self.drained = count < room;
+                    return Poll::Ready(Ok(count));
+                }
+                Err(Errno::WOULDBLOCK) => self.drained = true,
+                Err(error) => return Poll::Ready(Err(error.into())),
             }
-            let error = io::Error::last_os_error();
-            if error.kind() != io::ErrorKind::WouldBlock {
-                return Poll::Ready(Err(error));
-            }
-            self.drained = true;
         }
     }
 }
@@ -160,8 +160,9 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        // SAFETY: a mutable slice is writable for its length.
-        unsafe { self.poll_receive(cx, buffer.as_mut_ptr(), buffer.len()) }
+        self.poll_receive(cx, buffer.len(), |stream| {
+            Ok(recv(stream, &mut *buffer, RecvFlags::empty())?.0)
+        })
     }
 }
 

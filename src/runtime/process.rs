@@ -3,6 +3,7 @@
 use std::io;
 
 use glommio::signal::Signals;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const STOP_SIGNALS: [libc::c_int; 2] = [libc::SIGTERM, libc::SIGINT];
 
@@ -18,17 +19,10 @@ pub async fn stop_requested() -> io::Result<()> {
 }
 
 /// Raises the soft limit on open files to the hard one, and returns the limit now in force.
-pub fn raise_open_file_limit() -> io::Result<u64> {
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: the pointer is to a live `rlimit`.
-    if unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    let soft = std::mem::replace(&mut limit.rlim_cur, limit.rlim_max);
-    // SAFETY: as above.
-    let raised = unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) } == 0;
-    Ok(if raised { limit.rlim_max } else { soft })
+pub fn raise_open_file_limit() -> u64 {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = maximum;
+    // Where that is forbidden, the soft limit stays.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

@@ -1,11 +1,7 @@
 //! Tries the data directory's disk, on a file that has no name and so leaves nothing behind.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -72,14 +68,8 @@ pub fn free_space(directory: &Path, reserve_bytes: u64) -> Row {
 
 /// The bytes that a user who is not root can still write, and the file system's size.
 fn space(directory: &Path) -> Option<(u64, u64)> {
-    let path = CString::new(directory.as_os_str().as_bytes()).ok()?;
-    let mut stats = MaybeUninit::<libc::statvfs>::uninit();
-    // SAFETY: both pointers outlive the call, which fills in `stats` when it returns 0.
-    let stats = unsafe {
-        (libc::statvfs(path.as_ptr(), stats.as_mut_ptr()) == 0).then(|| stats.assume_init())
-    }?;
-    let bytes = |blocks: u64| blocks.saturating_mul(stats.f_frsize);
-    Some((bytes(stats.f_bavail), bytes(stats.f_blocks)))
+    let found = FileSystem::of(directory).ok()?;
+    Some((found.usable_bytes, found.total_bytes))
 }
 
 /// Writes as the broker does: directly, with `O_DSYNC`, to preallocated space.
@@ -141,9 +131,13 @@ fn bandwidth(directory: &Path) -> io::Result<f64> {
 
 fn preallocated(directory: &Path, size_bytes: usize) -> io::Result<File> {
     let file = scratch_file(directory, libc::O_DIRECT | libc::O_DSYNC)?;
-    // SAFETY: the call takes no pointer, and the descriptor is open. Where it is not supported the
-    // writes allocate instead, as the broker's would.
-    unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, size_bytes as libc::off_t) };
+    // Where it is not supported the writes allocate instead, as the broker's would.
+    let _ = rustix::fs::fallocate(
+        &file,
+        rustix::fs::FallocateFlags::empty(),
+        0,
+        size_bytes as u64,
+    );
     file.sync_all()?;
     Ok(file)
 }

@@ -89,7 +89,7 @@ impl Connection {
             let Some(left) = deadline.checked_duration_since(Instant::now()) else {
                 return Err(self.timed_out());
             };
-            socket::wait(&mut [self.interest()], left);
+            socket::wait([self.interest()], left);
             self.transfer()?;
             if let Some(response) = self.response::<R>()? {
                 return Ok(response);
@@ -161,7 +161,7 @@ impl Connection {
         Ok(Some(response))
     }
 
-    pub fn interest(&self) -> Interest {
+    pub fn interest(&self) -> Interest<'_> {
         self.socket.interest(!self.output.is_empty())
     }
 

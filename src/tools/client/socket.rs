@@ -2,12 +2,12 @@
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
-use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustls::pki_types::ServerName;
 use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
@@ -74,9 +74,7 @@ impl Socket {
         let Some(tls) = &mut self.tls else {
             let spare = buffer.spare_capacity_mut();
             let room = spare.len();
-            // SAFETY: the kernel writes at most `room` bytes to memory that `buffer` owns.
-            let read = unsafe { libc::read(self.tcp.as_raw_fd(), spare.as_mut_ptr().cast(), room) };
-            let read = usize::try_from(read).map_err(|_| io::Error::last_os_error())?;
+            let read = rustix::io::read(&self.tcp, spare)?.0.len();
             if read == 0 {
                 return Err(closed());
             }
@@ -94,36 +92,27 @@ impl Socket {
         Ok(true)
     }
 
-    pub fn interest(&self, has_output: bool) -> Interest {
+    pub fn interest(&self, has_output: bool) -> Interest<'_> {
         let writes = has_output || self.tls.as_ref().is_some_and(|tls| tls.wants_write());
-        Interest(libc::pollfd {
-            fd: self.tcp.as_raw_fd(),
-            events: libc::POLLIN | if writes { libc::POLLOUT } else { 0 },
-            revents: 0,
-        })
+        let mut events = PollFlags::IN;
+        events.set(PollFlags::OUT, writes);
+        PollFd::new(&self.tcp, events)
     }
 }
 
-/// What one socket waits for, and after [`wait`], whether it came.
-#[repr(transparent)]
-pub struct Interest(libc::pollfd);
-
-impl Interest {
-    pub fn is_ready(&self) -> bool {
-        self.0.revents != 0
-    }
-}
+/// What one socket waits for.
+pub type Interest<'a> = PollFd<'a>;
 
 /// Sleeps until a socket is ready, a signal arrives or the time is up, to the microsecond.
-pub fn wait(interests: &mut [Interest], timeout: Duration) {
-    let timeout = libc::timespec {
-        tv_sec: timeout.as_secs() as _,
-        tv_nsec: timeout.subsec_nanos().into(),
-    };
-    let (first, count) = (interests.as_mut_ptr().cast(), interests.len() as _);
-    // SAFETY: `Interest` is a transparent `pollfd`, and both pointers outlive the call.
+/// Says for each socket whether it is ready.
+pub fn wait<'a>(interests: impl IntoIterator<Item = Interest<'a>>, timeout: Duration) -> Vec<bool> {
+    let mut interests = Vec::from_iter(interests);
     // A failure leaves nothing marked as ready, which callers take as an early wake-up.
-    unsafe { libc::ppoll(first, count, &timeout, std::ptr::null()) };
+    let _ = poll(&mut interests, Timespec::try_from(timeout).ok().as_ref());
+    interests
+        .iter()
+        .map(|it| !it.revents().is_empty())
+        .collect()
 }
 
 /// PEM files. Without `authority`, the system's certificates are trusted.

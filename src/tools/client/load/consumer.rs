@@ -91,20 +91,18 @@ impl<'a> Consuming<'a> {
 
     /// Consumes until the producers have finished and every partition is read to its end.
     pub fn drive(&mut self, consumers: &mut [Consumer]) -> Result<()> {
-        let mut interests = Vec::new();
         while !self.shared.aborted.load(Relaxed) && !consumers.iter().all(Consumer::is_finished) {
             self.routes.refresh_if_due(self.shared.now_ns())?;
-            interests.clear();
             for consumer in &mut *consumers {
                 consumer.fetch(self)?;
-                interests.extend(consumer.links.iter().map(|link| link.connection.interest()));
             }
-            socket::wait(&mut interests, TICK);
-            let mut interests = interests.iter();
+            let links = consumers.iter().flat_map(|consumer| &consumer.links);
+            let interests = links.map(|link| link.connection.interest());
+            let mut ready = socket::wait(interests, TICK).into_iter();
             for consumer in &mut *consumers {
                 let mut index = 0;
-                for interest in interests.by_ref().take(consumer.links.len()) {
-                    let kept = !interest.is_ready() || consumer.receive(index, self)?;
+                for is_ready in ready.by_ref().take(consumer.links.len()) {
+                    let kept = !is_ready || consumer.receive(index, self)?;
                     index += usize::from(kept);
                 }
             }

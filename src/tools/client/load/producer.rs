@@ -95,30 +95,28 @@ impl<'a> Producing<'a> {
 
     /// Produces until the end of the run, and then until everything is acknowledged.
     pub fn drive(&mut self, producers: &mut [Producer]) -> Result<()> {
-        // SAFETY: this sets a number on the calling thread. By default a sleep may be 50 µs late.
-        unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000 as libc::c_ulong) };
-        let mut interests = Vec::new();
+        // By default a sleep may be 50 µs late.
+        let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1000));
         while !self.shared.aborted.load(Relaxed) {
             self.routes.refresh_if_due(self.shared.now_ns())?;
             let mut wake_ns = self.shared.now_ns() + nanos(TICK);
             let mut finished = true;
-            interests.clear();
             for producer in &mut *producers {
                 let (more, next_ns) = producer.advance(self)?;
                 wake_ns = wake_ns.min(next_ns);
                 finished &= !more && producer.unacknowledged == 0;
-                interests.extend(producer.links.iter().map(|link| link.connection.interest()));
             }
             if finished {
                 break;
             }
             let pause = Duration::from_nanos(wake_ns.saturating_sub(self.shared.now_ns()));
-            socket::wait(&mut interests, pause);
-            let mut interests = interests.iter();
+            let links = producers.iter().flat_map(|producer| &producer.links);
+            let interests = links.map(|link| link.connection.interest());
+            let mut ready = socket::wait(interests, pause).into_iter();
             for producer in &mut *producers {
                 let mut index = 0;
-                for interest in interests.by_ref().take(producer.links.len()) {
-                    let kept = !interest.is_ready() || producer.receive(index, self)?;
+                for is_ready in ready.by_ref().take(producer.links.len()) {
+                    let kept = !is_ready || producer.receive(index, self)?;
                     index += usize::from(kept);
                 }
             }
