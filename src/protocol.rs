@@ -45,10 +45,23 @@ pub struct PartitionReport {
     pub backlog_bytes: u64,
 }
 
-impl Request for DescribePartitionsRequest {
-    /// Kafka counts its keys up from 0.
-    const KEY: i16 = 30_000;
-    type Response = DescribePartitionsResponse;
+/// Asks a leader how many records a consumer has yet to be given.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct CountLiveRequest {
+    pub topic: String,
+    /// Partitions, each with the consumer's offset.
+    pub from: Vec<(i32, i64)>,
+}
+
+/// So many partitions always fit a [`CountLiveRequest`].
+pub const MAX_COUNTED: usize = 48;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct CountLiveResponse {
+    pub error_code: i16,
+    pub error_message: Option<String>,
+    /// In the request's order. `None` for a partition that this node does not lead.
+    pub counts: Vec<Option<u64>>,
 }
 
 macro_rules! message {
@@ -86,15 +99,29 @@ macro_rules! message {
     };
 }
 
-message!(
+/// Makes a request of a type, with its key and its response. Kafka counts its own keys up from 0.
+macro_rules! request {
+    ($key:literal, $request:ty, $max_bytes:expr, $response:ty) => {
+        impl Request for $request {
+            const KEY: i16 = $key;
+            type Response = $response;
+        }
+        message!($request, REQUEST_HEADER_VERSION, $max_bytes);
+        message!($response, RESPONSE_HEADER_VERSION, i32::MAX as usize);
+    };
+}
+
+request!(
+    30_000,
     DescribePartitionsRequest,
-    REQUEST_HEADER_VERSION,
-    MAX_REQUEST_BYTES
+    MAX_REQUEST_BYTES,
+    DescribePartitionsResponse
 );
-message!(
-    DescribePartitionsResponse,
-    RESPONSE_HEADER_VERSION,
-    i32::MAX as usize
+request!(
+    30_010,
+    CountLiveRequest,
+    MAX_REQUEST_BYTES,
+    CountLiveResponse
 );
 
 #[cfg(test)]
@@ -112,6 +139,23 @@ mod tests {
         assert_eq!(encoded, golden);
         assert_eq!(message.compute_size(0).unwrap(), golden.len());
         assert_eq!(T::decode(&mut Bytes::from(golden), 0).unwrap(), message);
+    }
+
+    #[test]
+    fn version_0_of_count_live_keeps_its_bytes_and_the_largest_fits() {
+        let request = |topic: &str, from| CountLiveRequest {
+            topic: topic.into(),
+            from,
+        };
+        assert_bytes(request("t", vec![(1, 2)]), b"\x01t\x01\x02\x04");
+        let response = CountLiveResponse {
+            error_code: 0,
+            error_message: None,
+            counts: vec![None, Some(5)],
+        };
+        assert_bytes(response, b"\0\0\x02\0\x01\x05");
+        let largest = request(&"t".repeat(249), vec![(i32::MAX, i64::MAX); MAX_COUNTED]);
+        assert!(largest.compute_size(0).unwrap() <= MAX_REQUEST_BYTES);
     }
 
     #[test]

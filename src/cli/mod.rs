@@ -11,6 +11,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::tools::{acl, cluster, consume, group, produce, quota, user};
 use crate::tools::{bench, check, inspect, topic, tune};
 
 #[derive(Parser)]
@@ -26,6 +27,20 @@ enum Command {
     Serve(Box<serve::Serve>),
     /// Create, alter, describe, list or delete topics
     Topic(Box<topic::Topic>),
+    /// Write lines or JSON from standard input to a topic
+    Produce(Box<produce::Produce>),
+    /// Print a topic's records
+    Consume(Box<consume::Consume>),
+    /// List, describe, reset or delete consumer groups
+    Group(Box<group::Group>),
+    /// Create, list or delete users
+    User(Box<user::User>),
+    /// Create, list or delete ACLs
+    Acl(Box<acl::Acls>),
+    /// Create, list or delete the quotas of users and clients
+    Quota(Box<quota::Quota>),
+    /// Show a cluster's state, rebalance it, or take a node out
+    Cluster(Box<cluster::Cluster>),
     /// Load any Kafka broker, time it, and check what comes back
     Bench(Box<bench::Bench>),
     /// Verify, print or repair the data directory of a broker that is stopped
@@ -59,6 +74,13 @@ fn dispatch() -> Result<()> {
     match Cli::from_arg_matches(&matches)?.command {
         Command::Serve(serve) => serve.run(),
         Command::Topic(topic) => topic.run(),
+        Command::Produce(produce) => produce.run(),
+        Command::Consume(consume) => consume.run(),
+        Command::Group(group) => group.run(),
+        Command::User(user) => user.run(),
+        Command::Acl(acl) => acl.run(),
+        Command::Quota(quota) => quota.run(),
+        Command::Cluster(cluster) => cluster.run(),
         Command::Bench(bench) => bench.run(),
         Command::Inspect(inspect) => inspect.run(),
         Command::Check(check) => check.run(),

@@ -13,6 +13,7 @@ use super::Context;
 use super::handlers::cluster::{cluster_info, features, replicas, topic_partitions, topics};
 use super::handlers::configs::{alter_configs, describe_configs, quotas};
 use super::handlers::groups::{group_admin, group_membership, offset_commit, offset_fetch};
+use super::handlers::own;
 use super::handlers::records::{fetch, log_dirs, log_offsets};
 use super::handlers::security::{acls, users};
 use super::handlers::transactions::{producer_id, transaction_admin, transaction_steps};
@@ -23,7 +24,7 @@ use super::wire::decode::Head;
 use super::wire::draft::Draft;
 use super::wire::reply::Reply;
 use crate::model::{ApiError, ErrorCode, Limits};
-use crate::protocol::{self, DescribePartitionsRequest};
+use crate::protocol;
 
 /// The limit on every request but Produce, unless that on Produce is lower.
 const MAX_OTHER_REQUEST_BYTES: usize = 16 << 20;
@@ -34,14 +35,14 @@ const SMALL_STEP_BYTES: usize = 1 << 10;
 #[derive(Clone, Copy, PartialEq)]
 pub enum ApiId {
     Kafka(ApiKey),
-    DescribePartitions,
+    Own(i16, &'static str),
 }
 
 impl ApiId {
     pub fn code(self) -> i16 {
         match self {
             Self::Kafka(key) => key as i16,
-            Self::DescribePartitions => DescribePartitionsRequest::KEY,
+            Self::Own(key, _) => key,
         }
     }
 
@@ -73,7 +74,7 @@ impl fmt::Debug for ApiId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Kafka(key) => key.fmt(f),
-            Self::DescribePartitions => f.write_str("DescribePartitions"),
+            Self::Own(_, name) => f.write_str(name),
         }
     }
 }
@@ -126,6 +127,18 @@ macro_rules! api {
             raw | context,
             body | respond(context, body, $handler)
         )
+    };
+}
+
+/// A row for one of whittle's own requests.
+macro_rules! own {
+    ($name:ident, $request:ident, $kind:ident, $handler:expr) => {
+        Api {
+            key: ApiId::Own(protocol::$request::KEY, stringify!($name)),
+            name: stringify!($name),
+            versions: 0..=0,
+            handler: Handler::$kind(|context, body| Box::pin(respond(context, body, $handler))),
+        }
     };
 }
 
@@ -192,12 +205,8 @@ pub static APIS: &[Api] = &[
     api!(ListTransactions, 0..=2, Survey, drafted transaction_admin::list_transactions),
     // It is refused, but librdkafka waits in silence for ever unless it is advertised.
     api!(ConsumerGroupHeartbeat, 0..=1, Prompt, group_membership::refuse_new_protocol),
-    Api {
-        key: ApiId::DescribePartitions,
-        name: "DescribePartitions",
-        versions: 0..=0,
-        handler: Handler::Survey(|context, body| Box::pin(respond(context, body, log_dirs::describe_partitions))),
-    },
+    own!(DescribePartitions, DescribePartitionsRequest, Survey, log_dirs::describe_partitions),
+    own!(CountLive, CountLiveRequest, Prompt, own::count_live),
 ];
 
 /// The API of a request, before its body is read.

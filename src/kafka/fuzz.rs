@@ -9,7 +9,7 @@ use kafka_protocol::protocol::{Decodable, Request};
 use super::api;
 use super::wire::decode::{self, Head, Probe};
 use crate::model::Limits;
-use crate::protocol::DescribePartitionsRequest;
+use crate::protocol::*;
 
 /// Reads the request at the front of `input`, and says whether it was accepted.
 ///
@@ -33,6 +33,7 @@ fn read(input: &[u8]) -> Option<()> {
         };
     }
     among! {
+        CountLiveRequest
         ProduceRequest FetchRequest ListOffsetsRequest MetadataRequest OffsetCommitRequest
         OffsetFetchRequest FindCoordinatorRequest JoinGroupRequest HeartbeatRequest
         LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest ListGroupsRequest

@@ -10,6 +10,7 @@ mod group_config;
 mod ids;
 mod keep;
 mod log_config;
+mod partitioner;
 mod quota;
 mod security_config;
 mod settings;
@@ -31,6 +32,7 @@ pub use ids::{
 };
 pub use keep::{Keep, KeepRules};
 pub use log_config::LogConfig;
+pub use partitioner::partition_for_key;
 pub use quota::{QuotaEntity, QuotaKind, QuotaName};
 pub use security_config::{
     ClientCertificates, KeySource, Mechanism, OAuthConfig, Password, SecurityConfig, TlsFiles,

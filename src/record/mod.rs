@@ -8,6 +8,7 @@ mod checksum;
 mod compression;
 mod control;
 mod header;
+mod json;
 mod pieces;
 mod portable;
 mod records;
@@ -20,6 +21,7 @@ pub use builder::BatchBuilder;
 pub use checksum::checksum;
 pub use control::{control_outcome, gap_filler, read_transaction_end, transaction_end};
 pub use header::BatchHeader;
+pub use json::{JsonBytes, JsonRecord};
 pub use pieces::Rewriter;
 pub use records::{Record, Records};
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Caller, PartitionSet, Service};
 use crate::cluster::Topic;
-use crate::model::{ApiError, ErrorCode, ShardId};
+use crate::model::{ApiError, ErrorCode, Offset, ShardId};
 use crate::partition::PartitionStatus;
 use crate::runtime::FileSystem;
 use crate::security::{Operation, Resource};
@@ -50,6 +50,27 @@ impl Service {
             }
         }
         Ok(led)
+    }
+
+    /// How many records a consumer at each of these offsets has yet to be given, in order.
+    pub async fn count_live(
+        &self,
+        caller: &Caller,
+        name: &str,
+        from: &[(i32, i64)],
+    ) -> Result<Vec<Result<u64, ApiError>>, ApiError> {
+        let metadata = self.cluster.metadata();
+        let topic = self.topic(caller, &metadata, Operation::Describe, name)?;
+        let jobs = from.iter();
+        let jobs = jobs
+            .map(|&(index, offset)| Ok((self.cluster.route(topic, index)?, Offset(offset.max(0)))));
+        let counts = self.scatter(caller, jobs, |partition, offset| {
+            let count = partition
+                .leader_epoch()
+                .map(|_| partition.survivors_from(offset));
+            ready(count)
+        });
+        Ok(counts.await)
     }
 
     /// The data directory, with those of the partitions that have a replica in it.

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,11 +10,10 @@ use clap::{Args, ValueHint};
 
 use super::client::load::{self, KeyDistributor, Progress, Report, Workload};
 use super::client::printable;
-use super::connect::{Connect, parse_assignment};
+use super::connect::{Connect, parse_assignment, parse_config};
+use super::interrupt::{INTERRUPTED, catch_interrupts};
 use super::units::{format_size, parse_duration, parse_size};
 use crate::model::{Codec, TextFile};
-
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Flags override the workload file, which overrides the defaults given here.
 #[derive(Args)]
@@ -69,7 +67,7 @@ struct Topics {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
     replication_factor: Option<i16>,
     /// A topic config; repeat it for more
-    #[arg(long = "config", short, value_name = "NAME=VALUE", value_parser = parse_assignment)]
+    #[arg(long = "config", short, value_name = "NAME=VALUE", value_parser = parse_config)]
     configs: Vec<(String, String)>,
 }
 
@@ -349,17 +347,6 @@ fn show(progress: &Progress, live: bool) {
         true => write!(io::stderr(), "\r\x1b[K{line}"),
         false => writeln!(io::stderr(), "{line}"),
     };
-}
-
-/// Lets Ctrl-C end the run with a report, and without leaving its topics behind.
-fn catch_interrupts() {
-    extern "C" fn note(_signal: libc::c_int) {
-        INTERRUPTED.store(true, Ordering::Relaxed);
-    }
-    for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the handler only stores to an atomic, which is allowed in a signal handler.
-        unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
-    }
 }
 
 /// Reads `10000`, `10_000`, `10k` or `1.5M`.

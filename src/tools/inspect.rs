@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::topic::confirm;
+use super::output::confirm;
 use super::units::format_size;
 use crate::broker::partitions_in;
 use crate::cluster::{Change, Identity, METADATA_LOG, TopicRecord, read_changes};
@@ -63,7 +63,7 @@ impl Inspect {
             lock.try_lock().is_ok(),
             "{dir:?} is in use; stop its broker first"
         );
-        runtime::raise_open_file_limit()?;
+        runtime::raise_open_file_limit();
         runtime::run_shards(&runtime::allowed_cores(), 1, async move |shard| {
             let mut session = Session {
                 asked: self,

@@ -52,6 +52,19 @@ pub fn has_capital_m(text: &str) -> bool {
     units.any(|unit| unit == "M")
 }
 
+/// Kafka's topic configs take bare numbers. This gives one for a time or a size that has a unit.
+pub fn plain_config(name: &str, value: &str) -> Result<String, String> {
+    Ok(match name.rsplit_once('.') {
+        _ if value.parse::<i64>().is_ok() => value.to_owned(),
+        Some((_, "ms")) if has_capital_m(value) => {
+            return Err("M could be minutes or months; write min, or days as in 30d".into());
+        }
+        Some((_, "ms")) => parse_duration(value)?.as_millis().to_string(),
+        Some((_, "bytes")) => parse_size(value)?.to_string(),
+        _ => value.to_owned(),
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

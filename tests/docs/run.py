@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs the examples in the README and the recipes against a broker, and compares their output.
+"""Runs the examples in the README and the manual against a broker, and compares their output.
 
     tests/docs/run.py [BINARY]
 
@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ["README.md", "docs/recipes.md"]
+PAGES = ["README.md", "docs/recipes.md", "docs/commands.md"]
 ADDRESS_ON_PAGE = "localhost:9092"
 PATIENCE_S = 60
 

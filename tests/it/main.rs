@@ -21,6 +21,7 @@ mod protocol;
 mod quotas;
 mod security;
 mod stored;
+mod tools;
 mod topics;
 mod transactions;
 mod versions;

@@ -25,7 +25,7 @@ use crate::model::{BrokerConfig, TopicConfig};
 use crate::tools::host::{CpuSet, Host};
 use crate::tools::lists::{List, all};
 use crate::tools::placement::Placement;
-use crate::tools::units::{format_size, has_capital_m, parse_duration, parse_size};
+use crate::tools::units::{format_size, parse_size, plain_config};
 
 pub use layers::layered;
 
@@ -176,18 +176,10 @@ fn parse_topic_defaults(text: &str) -> Result<List<(String, String)>, String> {
 fn parse_topic_default(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
     let (name, value) = (name.trim(), value.trim());
-    let value = match name.rsplit_once('.') {
-        _ if value.parse::<i64>().is_ok() => value.to_owned(),
-        Some((_, "ms")) if has_capital_m(value) => {
-            return Err("M could be minutes or months; write min, or days as in 30d".into());
-        }
-        Some((_, "ms" | "bytes")) if value.contains('=') => {
-            return Err("part configs with a semicolon".into());
-        }
-        Some((_, "ms")) => parse_duration(value)?.as_millis().to_string(),
-        Some((_, "bytes")) => parse_size(value)?.to_string(),
-        _ => value.to_owned(),
-    };
+    if (name.ends_with(".ms") || name.ends_with(".bytes")) && value.contains('=') {
+        return Err("part configs with a semicolon".into());
+    }
+    let value = plain_config(name, value)?;
     let checked = TopicConfig::default().set(name, &value);
     checked.map_err(|error| error.to_string())?;
     Ok((name.to_owned(), value))

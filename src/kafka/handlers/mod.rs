@@ -4,6 +4,7 @@ pub mod cluster;
 pub mod configs;
 pub mod coordinated;
 pub mod groups;
+pub mod own;
 pub mod records;
 pub mod security;
 pub mod transactions;

@@ -10,9 +10,9 @@ use kafka_protocol::messages::incremental_alter_configs_request::{
 };
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{
-    ApiVersionsRequest, BrokerId, CreatePartitionsRequest, CreateTopicsRequest,
-    DeleteTopicsRequest, DescribeConfigsRequest, DescribeConfigsResponse,
-    IncrementalAlterConfigsRequest, ListOffsetsRequest,
+    BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest,
+    DescribeConfigsRequest, DescribeConfigsResponse, IncrementalAlterConfigsRequest,
+    ListOffsetsRequest,
 };
 use kafka_protocol::protocol::{Request, StrBytes};
 
@@ -45,8 +45,11 @@ pub type ConfigChange = (String, Option<String>);
 
 #[derive(Clone, Copy)]
 pub enum Edge {
-    LogStart = -2,
-    HighWatermark = -1,
+    LogStart,
+    HighWatermark,
+    LastStable,
+    /// The first record whose timestamp is this or later, and -1 if there is none.
+    Time(i64),
 }
 
 impl Client {
@@ -133,14 +136,7 @@ impl Client {
         node: NodeId,
         name: &str,
     ) -> Result<Option<Vec<PartitionReport>>> {
-        let greeting = ApiVersionsRequest::default()
-            .with_client_software_name(text("whittle"))
-            .with_client_software_version(text(env!("CARGO_PKG_VERSION")));
-        let offered = self.call_node(node, &greeting)?.api_keys;
-        if !offered
-            .iter()
-            .any(|api| api.api_key == DescribePartitionsRequest::KEY)
-        {
+        if !self.offers::<DescribePartitionsRequest>(node)? {
             return Ok(None);
         }
         let reply = self.call_node(node, &DescribePartitionsRequest { topic: name.into() })?;
@@ -183,17 +179,23 @@ impl Client {
         layout: &TopicLayout,
         edge: Edge,
     ) -> Result<BTreeMap<i32, Offset>> {
+        let timestamp = match edge {
+            Edge::LogStart => -2,
+            Edge::HighWatermark | Edge::LastStable => -1,
+            Edge::Time(timestamp) => timestamp.max(0),
+        };
         let led = (0..).zip(&layout.partitions);
         let led = led.filter(|(_, partition)| partition.leader == Some(node));
         let partitions = led.map(|(index, _)| {
             let partition = ListOffsetsPartition::default().with_partition_index(index);
-            partition.with_timestamp(edge as i64)
+            partition.with_timestamp(timestamp)
         });
         let wanted = ListOffsetsTopic::default()
             .with_name(topic(&layout.name))
             .with_partitions(partitions.collect());
         let request = ListOffsetsRequest::default()
             .with_replica_id(BrokerId(-1))
+            .with_isolation_level(matches!(edge, Edge::LastStable).into())
             .with_topics(vec![wanted]);
         let mut offsets = BTreeMap::new();
         for topic in self.call_node(node, &request)?.topics {
@@ -228,7 +230,7 @@ impl Client {
         })?
     }
 
-    fn timeout_ms(&self) -> i32 {
+    pub(super) fn timeout_ms(&self) -> i32 {
         i32::try_from(self.settings.timeout.as_millis()).unwrap_or(i32::MAX)
     }
 }
@@ -268,6 +270,6 @@ fn entries(name: &str, reply: DescribeConfigsResponse) -> Result<BTreeMap<String
     Ok(entries.collect())
 }
 
-fn silent(name: &str) -> ClientError {
+pub(super) fn silent(name: &str) -> ClientError {
     ClientError::Failed(format!("the broker's answer says nothing of {name:?}"))
 }

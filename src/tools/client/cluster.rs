@@ -1,6 +1,6 @@
 //! Finds a cluster's nodes and leaders, and tries again while they move.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,9 +10,10 @@ use kafka_protocol::protocol::{Request, StrBytes};
 
 use super::connection::Connection;
 use super::{ClientError, Credentials, Result, check};
-use crate::model::{ErrorCode, NodeId, Producer};
+use crate::model::{ErrorCode, NodeId, PartitionName, Producer};
 
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(50);
+const CREATION_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Settings {
@@ -39,10 +40,21 @@ pub struct PartitionLayout {
     pub in_sync: Vec<NodeId>,
 }
 
+/// A broker that is up, as far as the cluster knows.
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub id: NodeId,
+    pub address: String,
+    pub rack: Option<String>,
+}
+
 /// A blocking client of one cluster.
 pub struct Client {
     pub(super) settings: Settings,
     nodes: BTreeMap<NodeId, String>,
+    /// Those of the last answer.
+    listed: Vec<Node>,
+    cluster_id: Option<String>,
     controller: Option<NodeId>,
     connections: HashMap<String, Connection>,
     /// The address that answered last, which is asked first.
@@ -55,6 +67,8 @@ impl Client {
         let mut client = Self {
             settings,
             nodes: BTreeMap::new(),
+            listed: Vec::new(),
+            cluster_id: None,
             controller: None,
             connections: HashMap::new(),
             favourite: None,
@@ -64,14 +78,63 @@ impl Client {
     }
 
     /// Another client of the same cluster, for another thread.
-    pub(super) fn sibling(&self) -> Self {
+    pub fn sibling(&self) -> Self {
         Self {
             settings: self.settings.clone(),
             nodes: self.nodes.clone(),
+            listed: self.listed.clone(),
+            cluster_id: self.cluster_id.clone(),
             controller: self.controller,
             connections: HashMap::new(),
             favourite: self.favourite.clone(),
         }
+    }
+
+    pub fn cluster_id(&self) -> Option<&str> {
+        self.cluster_id.as_deref()
+    }
+
+    /// By id.
+    pub fn nodes(&mut self) -> Result<Vec<Node>> {
+        self.retry(|client| client.layouts_once(Some(&[])))?;
+        self.listed.sort_by_key(|node| node.id);
+        Ok(self.listed.clone())
+    }
+
+    /// Like [`topic`](Self::topic), but has the broker create it if that is its habit.
+    pub fn topic_to_write(&mut self, name: &str) -> Result<TopicLayout> {
+        let wanted = MetadataRequestTopic::default().with_name(Some(topic(name)));
+        let request = MetadataRequest::default().with_topics(Some(vec![wanted]));
+        self.retry(|client| client.call_any(&request))?;
+        // Kafka says that the topic is unknown until it has created it.
+        let deadline = Instant::now() + CREATION_WAIT;
+        loop {
+            match self.topic(name) {
+                Err(error) if error.is_retriable() && Instant::now() < deadline => {
+                    std::thread::sleep(RETRY_PAUSE);
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Sorts partitions by the node that leads them now. One without a leader is left out.
+    pub(super) fn by_leader<'a>(
+        &mut self,
+        partitions: impl IntoIterator<Item = &'a PartitionName> + Clone,
+    ) -> Result<BTreeMap<NodeId, Vec<PartitionName>>> {
+        let names = partitions.clone().into_iter().map(|it| &*it.topic);
+        let names = Vec::from_iter(BTreeSet::from_iter(names).into_iter().map(str::to_owned));
+        let layouts = self.layouts_once(Some(&names))?;
+        let layouts = HashMap::<_, _>::from_iter(layouts.iter().map(|it| (&*it.name, it)));
+        let mut led = BTreeMap::<_, Vec<_>>::new();
+        for name in partitions {
+            let layout = layouts[&*name.topic].partitions.get(name.index as usize);
+            if let Some(leader) = layout.and_then(|it| it.leader) {
+                led.entry(leader).or_default().push(name.clone());
+            }
+        }
+        Ok(led)
     }
 
     /// Every topic, by name.
@@ -124,12 +187,16 @@ impl Client {
             .with_topics(names.map(|names| names.iter().map(wanted).collect()))
             .with_allow_auto_topic_creation(false);
         let reply = self.call_any(&request)?;
+        self.cluster_id = reply.cluster_id.map(|id| id.to_string());
+        self.listed.clear();
         for node in reply.brokers {
             let address = match node.host.contains(':') {
                 true => format!("[{}]:{}", node.host, node.port),
                 false => format!("{}:{}", node.host, node.port),
             };
-            self.nodes.insert(NodeId(node.node_id.0), address);
+            let (id, rack) = (NodeId(node.node_id.0), node.rack.map(|it| it.to_string()));
+            self.nodes.insert(id, address.clone());
+            self.listed.push(Node { id, address, rack });
         }
         self.controller = Some(NodeId(reply.controller_id.0)).filter(|id| id.0 >= 0);
         let mut found = HashMap::new();
@@ -182,8 +249,22 @@ impl Client {
         node: NodeId,
         request: &R,
     ) -> Result<R::Response> {
+        self.with_node(node, |connection| connection.call(request))
+    }
+
+    /// Works with the connection to a node, and keeps it if that succeeds.
+    pub(super) fn with_node<T>(
+        &mut self,
+        node: NodeId,
+        work: impl FnOnce(&mut Connection) -> Result<T>,
+    ) -> Result<T> {
         let address = self.address(node)?.to_owned();
-        self.call_address(address, request)
+        self.with_address(address, work)
+    }
+
+    /// Whether the node serves a request, which may be one of whittle's own.
+    pub fn offers<R: Request>(&mut self, node: NodeId) -> Result<bool> {
+        self.with_node(node, |connection| Ok(connection.version::<R>().is_ok()))
     }
 
     /// Any node takes admin requests, except where the last one asked said that it does not.
@@ -202,7 +283,7 @@ impl Client {
         }
         let mut outcome = Err(ClientError::Failed("no broker address was given".into()));
         for address in addresses {
-            outcome = self.call_address(address.clone(), request);
+            outcome = self.with_address(address.clone(), |connection| connection.call(request));
             if !matches!(outcome, Err(ClientError::Unreachable { .. })) {
                 self.favourite = Some(address);
                 break;
@@ -211,17 +292,21 @@ impl Client {
         outcome
     }
 
-    fn call_address<R: Request>(&mut self, address: String, request: &R) -> Result<R::Response> {
+    fn with_address<T>(
+        &mut self,
+        address: String,
+        work: impl FnOnce(&mut Connection) -> Result<T>,
+    ) -> Result<T> {
         let mut connection = match self.connections.remove(&address) {
             Some(connection) => connection,
             None => Connection::open(&address, &self.settings)?,
         };
-        let response = connection.call(request)?;
+        let response = work(&mut connection)?;
         self.connections.insert(address, connection);
         Ok(response)
     }
 
-    fn address(&self, node: NodeId) -> Result<&str> {
+    pub(super) fn address(&self, node: NodeId) -> Result<&str> {
         let address = self.nodes.get(&node).map(String::as_str);
         address.ok_or_else(|| ClientError::Refused {
             code: ErrorCode::LeaderNotAvailable,

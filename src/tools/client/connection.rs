@@ -70,6 +70,11 @@ impl Connection {
             // Later versions address topics by id.
             Ok(ApiKey::Fetch) => 12,
             Ok(ApiKey::DeleteTopics) => 5,
+            Ok(ApiKey::OffsetCommit) => 8,
+            // Later versions take a list in place of one group or member.
+            Ok(ApiKey::FindCoordinator) => 3,
+            Ok(ApiKey::OffsetFetch) => 7,
+            Ok(ApiKey::LeaveGroup) => 2,
             _ => R::VERSIONS.max,
         };
         let ours = VersionRange { max, ..R::VERSIONS };
@@ -84,7 +89,12 @@ impl Connection {
     /// Sends a request and blocks for its response. Nothing else may be in flight.
     pub fn call<R: Request>(&mut self, request: &R) -> Result<R::Response> {
         self.send(request)?;
-        let deadline = Instant::now() + self.timeout;
+        self.await_response::<R>(Duration::ZERO)
+    }
+
+    /// Blocks for the next response, which the broker may hold back for `wait` on top of the timeout.
+    pub fn await_response<R: Request>(&mut self, wait: Duration) -> Result<R::Response> {
+        let deadline = Instant::now() + self.timeout + wait;
         loop {
             let Some(left) = deadline.checked_duration_since(Instant::now()) else {
                 return Err(self.timed_out());

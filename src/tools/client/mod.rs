@@ -5,18 +5,33 @@
 mod admin;
 mod cluster;
 mod connection;
+mod groups;
 pub mod load;
+mod membership;
+mod own;
+mod produce;
+mod reader;
+mod replicas;
 mod sasl;
+mod security;
 mod socket;
 
+use std::collections::BTreeMap;
 use std::io;
+
+use kafka_protocol::messages::TopicName;
 
 pub use admin::{ConfigChange, ConfigEntry, Edge, NewTopic};
 pub use cluster::{Client, Settings, TopicLayout};
+pub use groups::Committed;
+pub use membership::Membership;
+pub use produce::{Outgoing, Writer};
+pub use reader::{Fetched, Reader};
 pub use sasl::{Credentials, Mechanism};
+pub use security::{Acl, QuotaEntity};
 pub use socket::{TlsFiles, tls_config};
 
-use crate::model::ErrorCode;
+use crate::model::{ErrorCode, PartitionName};
 
 type Result<T> = std::result::Result<T, ClientError>;
 
@@ -56,6 +71,24 @@ fn check(code: i16, message: Option<&str>, subject: impl FnOnce() -> String) -> 
     let message = message.filter(|text| !text.is_empty());
     let message = message.map_or_else(subject, str::to_owned);
     Err(ClientError::Refused { code, message })
+}
+
+pub fn partition_name(topic: &str, index: i32) -> PartitionName {
+    let topic = topic.into();
+    PartitionName { topic, index }
+}
+
+/// Groups what a request says of each partition under its topic.
+fn by_topic<'a, T>(
+    partitions: impl IntoIterator<Item = (&'a PartitionName, T)>,
+) -> impl Iterator<Item = (TopicName, Vec<T>)> {
+    let mut topics = BTreeMap::<_, Vec<T>>::new();
+    for (name, item) in partitions {
+        topics.entry(&*name.topic).or_default().push(item);
+    }
+    topics
+        .into_iter()
+        .map(|(name, all)| (cluster::topic(name), all))
 }
 
 /// Escapes control characters, so that text from a broker or a file cannot drive a terminal.

@@ -30,12 +30,34 @@ pub struct Credentials {
     pub password: String,
 }
 
+impl Mechanism {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "PLAIN",
+            Self::ScramSha256 => "SCRAM-SHA-256",
+            Self::ScramSha512 => "SCRAM-SHA-512",
+        }
+    }
+
+    /// SCRAM's salted password.
+    pub(super) fn stretch(self, password: &str, salt: &[u8], iterations: NonZeroU32) -> Vec<u8> {
+        let (algorithm, mut salted) = match self {
+            Self::ScramSha512 => (pbkdf2::PBKDF2_HMAC_SHA512, vec![0; 64]),
+            _ => (pbkdf2::PBKDF2_HMAC_SHA256, vec![0; 32]),
+        };
+        pbkdf2::derive(
+            algorithm,
+            iterations,
+            salt,
+            password.as_bytes(),
+            &mut salted,
+        );
+        salted
+    }
+}
+
 pub fn log_in(connection: &mut Connection, credentials: &Credentials) -> Result<()> {
-    let name = match credentials.mechanism {
-        Mechanism::Plain => "PLAIN",
-        Mechanism::ScramSha256 => "SCRAM-SHA-256",
-        Mechanism::ScramSha512 => "SCRAM-SHA-512",
-    };
+    let name = credentials.mechanism.name();
     let offer = connection.call(&SaslHandshakeRequest::default().with_mechanism(name.into()))?;
     check(offer.error_code, None, || {
         let offered = &offer.mechanisms;
@@ -62,9 +84,9 @@ fn scram(
     nonce: &str,
     mut exchange: impl FnMut(String) -> Result<String>,
 ) -> Result<()> {
-    let (stretch, mac) = match credentials.mechanism {
-        Mechanism::ScramSha512 => (pbkdf2::PBKDF2_HMAC_SHA512, hmac::HMAC_SHA512),
-        _ => (pbkdf2::PBKDF2_HMAC_SHA256, hmac::HMAC_SHA256),
+    let mac = match credentials.mechanism {
+        Mechanism::ScramSha512 => hmac::HMAC_SHA512,
+        _ => hmac::HMAC_SHA256,
     };
     let sign = |key: &[u8], text: &str| hmac::sign(&hmac::Key::new(mac, key), text.as_bytes());
     let user = credentials.user.replace('=', "=3D").replace(',', "=2C");
@@ -81,9 +103,7 @@ fn scram(
         let message = "the broker's SCRAM challenge is malformed";
         return Err(ClientError::Failed(message.into()));
     };
-    let mut salted = vec![0; mac.digest_algorithm().output_len()];
-    let password = credentials.password.as_bytes();
-    pbkdf2::derive(stretch, iterations, &salt, password, &mut salted);
+    let salted = (credentials.mechanism).stretch(&credentials.password, &salt, iterations);
     let last = format!("c=biws,r={nonce}");
     let transcript = format!("{first},{challenge},{last}");
     let client_key = sign(&salted, "Client Key");

@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::json;
 
-use super::Outcome;
 use crate::model::NodeId;
 use crate::protocol::PartitionReport;
 use crate::tools::client::{Client, Edge, TopicLayout, printable};
+use crate::tools::output::{Outcome, cell, comma_list};
 use crate::tools::units::format_size;
 
 /// The read-only config under which a node without DescribePartitions reports on the partitions that it leads.
@@ -130,15 +130,6 @@ fn read_status_config(
 }
 
 fn table(rows: &[Row]) -> String {
-    fn cell(value: Option<impl ToString>) -> String {
-        value.map_or("-".into(), |value| value.to_string())
-    }
-    let nodes = |ids: &[NodeId]| {
-        ids.iter()
-            .map(NodeId::to_string)
-            .collect::<Vec<_>>()
-            .join(",")
-    };
     let titles =
         "partition,leader,replicas,in sync,shard,start,watermark,end,live,ended,size,to sweep";
     let mut lines = vec![titles.split(',').map(str::to_owned).collect::<Vec<_>>()];
@@ -147,8 +138,8 @@ fn table(rows: &[Row]) -> String {
         vec![
             status.partition.to_string(),
             cell(row.leader),
-            nodes(&row.replicas),
-            nodes(&row.in_sync_replicas),
+            comma_list(&row.replicas),
+            comma_list(&row.in_sync_replicas),
             cell(status.shard),
             cell(status.log_start),
             cell(status.high_watermark),

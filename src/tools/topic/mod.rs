@@ -3,15 +3,17 @@
 mod describe;
 mod risk;
 
-use std::io::{self, BufRead, IsTerminal, Write};
+use std::io::{self, IsTerminal, Write};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args, Subcommand, value_parser};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::client::{Client, ConfigChange, NewTopic, printable};
-use super::connect::{Connect, parse_assignment};
+use super::cluster::set_replication_factor;
+use super::connect::{Connect, parse_config};
 use super::lists::items;
+use super::output::{Outcome, confirm};
 use crate::model::ErrorCode;
 
 #[derive(Args)]
@@ -29,7 +31,7 @@ pub struct Topic {
 enum Action {
     /// Create a topic
     Create(Create),
-    /// Change a topic's configs, or add partitions
+    /// Change a topic's configs, add partitions, or change its replication factor
     Alter(Alter),
     /// Show a topic's configs, and each partition's shard, offsets and records
     Describe { name: String },
@@ -58,7 +60,7 @@ struct Create {
     #[arg(long, short, value_name = "N", value_parser = value_parser!(i16).range(1..))]
     replication_factor: Option<i16>,
     /// A config, such as whittle.keep=first; repeat it for more
-    #[arg(long = "config", short, value_name = "NAME=VALUE", value_parser = parse_assignment)]
+    #[arg(long = "config", short, value_name = "NAME=VALUE", value_parser = parse_config)]
     configs: Vec<(String, String)>,
     /// Succeed, and change nothing, if the topic exists
     #[arg(long)]
@@ -70,7 +72,7 @@ struct Create {
 struct Alter {
     name: String,
     /// A config to set; repeat it for more. All change at once
-    #[arg(long = "config", short, group = "change", value_name = "NAME=VALUE", value_parser = parse_assignment)]
+    #[arg(long = "config", short, group = "change", value_name = "NAME=VALUE", value_parser = parse_config)]
     configs: Vec<(String, String)>,
     /// A config to put back to its default
     #[arg(long = "delete-config", group = "change", value_name = "NAME")]
@@ -78,15 +80,12 @@ struct Alter {
     /// The new number of partitions, which can only grow
     #[arg(long, short, group = "change", value_name = "N", value_parser = value_parser!(i32).range(1..))]
     partitions: Option<i32>,
+    /// The new number of replicas of each partition. The command waits until they are in sync
+    #[arg(long, short, group = "change", value_name = "N", value_parser = value_parser!(i16).range(1..))]
+    replication_factor: Option<i16>,
     /// Do not ask before a change that can end existing records, or move keys away from theirs
     #[arg(long, short)]
     yes: bool,
-}
-
-/// What a command has to say, to people and to scripts.
-struct Outcome {
-    text: String,
-    json: Value,
 }
 
 impl Topic {
@@ -99,11 +98,7 @@ impl Topic {
             Action::List { internal } => list(client, internal)?,
             Action::Delete { name, yes } => delete(client, &name, yes)?,
         };
-        match self.json {
-            true => writeln!(io::stdout(), "{}", outcome.json)?,
-            false => write!(io::stdout(), "{}", outcome.text)?,
-        }
-        Ok(())
+        outcome.print(self.json)
     }
 }
 
@@ -146,7 +141,7 @@ impl Alter {
             .map(|name| (name.to_owned(), None));
         let changes: Vec<ConfigChange> = set.chain(deleted).collect();
         ensure!(
-            !changes.is_empty() || self.partitions.is_some(),
+            !changes.is_empty() || self.partitions.is_some() || self.replication_factor.is_some(),
             "--delete-config needs a name"
         );
         refuse_repeats(changes.iter().map(|(name, _)| name))?;
@@ -163,6 +158,11 @@ impl Alter {
         };
         // Nobody should be asked about a change that will be refused, nor get half of one.
         apply(client, true)?;
+        let replicate = |client: &mut Client, validate_only| match self.replication_factor {
+            Some(count) => set_replication_factor(client, name, count as usize, validate_only),
+            None => Ok(false),
+        };
+        let drops_replicas = replicate(client, true)?;
         let configs = client.configs(name)?;
         let risks = risk::assess(&configs, &changes);
         let moves_keys = growth.is_some() && risk::groups_records(&configs, &changes);
@@ -183,11 +183,18 @@ impl Alter {
                 "This can end records that {name:?} holds now, for good:\n{list}"
             )?;
         }
+        if drops_replicas {
+            writeln!(
+                io::stderr(),
+                "With fewer replicas, {name:?} outlives fewer failures."
+            )?;
+        }
         // A script may add partitions without --yes.
-        if !risks.is_empty() || (moves_keys && io::stdin().is_terminal()) {
+        if !risks.is_empty() || drops_replicas || (moves_keys && io::stdin().is_terminal()) {
             confirm("Go on?", self.yes)?;
         }
         apply(client, false)?;
+        replicate(client, false)?;
         let mut text = format!("Altered {name:?}.\n");
         if growth.is_some() {
             text += "Keys may now go to other partitions. Rules and markers act within one partition.\n";
@@ -231,20 +238,5 @@ fn refuse_repeats<'a>(names: impl Iterator<Item = &'a String>) -> Result<()> {
     for name in names {
         ensure!(seen.insert(name), "the config {name:?} is given twice");
     }
-    Ok(())
-}
-
-pub fn confirm(question: &str, yes: bool) -> Result<()> {
-    if yes {
-        return Ok(());
-    }
-    write!(io::stderr(), "{question} [y/N] ")?;
-    let mut answer = String::new();
-    if io::stdin().lock().read_line(&mut answer)? == 0 {
-        writeln!(io::stderr())?;
-        bail!("there was no answer, so nothing was changed; a script can give --yes");
-    }
-    let agreed = matches!(answer.trim().to_lowercase().as_str(), "y" | "yes");
-    ensure!(agreed, "nothing was changed");
     Ok(())
 }
