@@ -1,49 +1,22 @@
-//! What one node asks of another. This is part of the peer protocol, so new requests go last.
+//! What one node asks of another.
 
 use std::rc::Rc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
+use super::Cluster;
 use super::controller::Controller;
 use super::liveness::Liveness;
 use super::replicas::METADATA_LOG;
-use super::routing::TransactionStep;
-use super::{Cluster, NodeRecord};
-use crate::model::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset, PartitionKey, ShardId};
+use super::wire::{Reply, Request, WireBulletin, WireCandidacy};
+use crate::model::{ApiError, ErrorCode, NodeId, Offset, ShardId};
 use crate::partition::Partitions;
 use crate::peer::{MAX_CALL_BYTES, Receiver};
 use crate::replication::Envelope;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Request {
-    Watch {
-        seen: Option<u64>,
-    },
-    Register {
-        node: NodeId,
-        record: NodeRecord,
-        is_forwarded: bool,
-    },
-    Submit {
-        version: Offset,
-        records: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-    },
-    Sync(Offset),
-    /// The epoch fences a request that was held up while the partition was led elsewhere.
-    Transact(PartitionKey, LeaderEpoch, TransactionStep),
-    Elect(PartitionKey, NodeId),
-    Survivors(Vec<(PartitionKey, Offset)>),
-    /// This and the next are sent only from the second format level on.
-    Canvass(PartitionKey),
-    /// With the highest term that any replica knows.
-    Seize(PartitionKey, u64),
-}
-
-type Reply<T> = Result<T, (i16, String)>;
 
 fn encode<T: Serialize>(outcome: Result<T, ApiError>) -> Vec<u8> {
     let reply: Reply<T> = outcome.map_err(|error| (error.code.code(), error.message.into()));
@@ -98,7 +71,7 @@ impl Cluster {
         match request {
             Request::Watch { seen } => {
                 let news = async move |liveness: Rc<Liveness>| liveness.news(seen).await;
-                encode(Ok(shard.call(first, news).await))
+                encode(Ok(shard.call(first, news).await.map(WireBulletin::from)))
             }
             Request::Register {
                 node,
@@ -114,7 +87,8 @@ impl Cluster {
                     };
                     return encode(self.ask::<Offset>(leader, 0, request).await);
                 }
-                let register = async move |it: Rc<Controller>| it.register(node, record).await;
+                let register =
+                    async move |it: Rc<Controller>| it.register(node, record.into()).await;
                 encode(shard.call(first, register).await)
             }
             Request::Submit { version, records } => {
@@ -137,7 +111,9 @@ impl Cluster {
                 encode(Ok(members.any(|member| member.replication.elect(key, to))))
             }
             Request::Survivors(asked) => encode(Ok(self.survivors_here(&asked).await)),
-            Request::Canvass(key) => encode(self.candidacy(key)),
+            Request::Canvass(key) => {
+                encode(self.candidacy(key).map(|it| it.map(WireCandidacy::from)))
+            }
             Request::Seize(key, term) => {
                 let partition = shard.service::<Partitions>().get(key);
                 encode(partition.map(|partition| partition.seize_lead(term)))

@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::Placement;
+use super::stored::{StoredNode, StoredTopic};
 use crate::model::{
     ConfigScope, ConfigValues, Endpoint, FormatLevel, NodeId, Offset, PartitionKey, TopicConfig,
     TopicId,
@@ -37,7 +38,7 @@ pub enum Change {
     Config(ConfigScope, ConfigValues),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TopicRecord {
     pub id: TopicId,
     pub name: String,
@@ -47,7 +48,7 @@ pub struct TopicRecord {
     pub config: TopicConfig,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct NodeRecord {
     /// Where other nodes connect.
     pub address: Endpoint,
@@ -68,14 +69,20 @@ impl TopicRecord {
 impl Change {
     pub(super) fn encode(&self) -> (Bytes, Option<Bytes>) {
         let (key, value) = match self {
-            Self::Topic(topic) => (format!("topic/{}", topic.name), Some(json(topic))),
+            Self::Topic(topic) => {
+                let value = json(&StoredTopic::from(topic.clone()));
+                (format!("topic/{}", topic.name), Some(value))
+            }
             Self::DeleteTopic(name) => (format!("topic/{name}"), None),
             Self::NextProducerId(id) => ("producer-id/next".into(), Some(json(id))),
             Self::User(name, credentials) => {
                 let value = (!credentials.is_empty()).then(|| json(credentials));
                 (format!("user/{name}"), value)
             }
-            Self::Node(id, record) => (format!("node/{id}"), record.as_ref().map(json)),
+            Self::Node(id, record) => {
+                let value = record.clone().map(|it| json(&StoredNode::from(it)));
+                (format!("node/{id}"), value)
+            }
             Self::Formed => ("cluster/formed".into(), Some("{}".into())),
             Self::FormatLevel(level) => ("cluster/format-level".into(), Some(json(level))),
             Self::Config(scope, values) => {
@@ -94,7 +101,9 @@ impl Change {
     pub(super) fn decode(key: &[u8], value: Option<&[u8]>) -> anyhow::Result<Self> {
         let key = str::from_utf8(key).context("a key is not text")?;
         Ok(match (key.split_once('/'), value) {
-            (Some(("topic", _)), Some(value)) => Self::Topic(serde_json::from_slice(value)?),
+            (Some(("topic", _)), Some(value)) => {
+                Self::Topic(serde_json::from_slice::<StoredTopic>(value)?.into())
+            }
             (Some(("topic", name)), None) => Self::DeleteTopic(name.to_owned()),
             (Some(("producer-id", "next")), Some(value)) => {
                 Self::NextProducerId(serde_json::from_slice(value)?)
@@ -103,10 +112,12 @@ impl Change {
                 let credentials = value.map(serde_json::from_slice).transpose()?;
                 Self::User(name.to_owned(), credentials.unwrap_or_default())
             }
-            (Some(("node", id)), value) => Self::Node(
-                NodeId(id.parse()?),
-                value.map(serde_json::from_slice).transpose()?,
-            ),
+            (Some(("node", id)), value) => {
+                let record = value
+                    .map(serde_json::from_slice::<StoredNode>)
+                    .transpose()?;
+                Self::Node(NodeId(id.parse()?), record.map(NodeRecord::from))
+            }
             (Some(("cluster", "formed")), Some(_)) => Self::Formed,
             (Some(("cluster", "format-level")), Some(value)) => {
                 Self::FormatLevel(serde_json::from_slice(value)?)

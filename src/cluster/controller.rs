@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
 
 use super::member::Seat;
 use super::replicas::{self, METADATA_LOG};
+use super::wire::Submitted;
 use super::{Change, Cluster, Metadata};
 use crate::model::{ApiError, ErrorCode, Offset};
 use crate::partition::{Partition, Partitions};
@@ -23,14 +23,6 @@ use crate::runtime::{AsyncMutex, Pacer, Signal};
 
 const RETRY: Duration = Duration::from_secs(1);
 const UNREADABLE: &str = "cannot read the metadata log";
-
-/// What became of some changes, and the version that the log had reached then.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) enum Submitted {
-    Stored(Offset),
-    /// Another change came first.
-    Stale(Offset),
-}
 
 pub(super) struct Controller {
     pub cluster: Rc<Cluster>,

@@ -11,13 +11,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 
-use super::calls::Request;
 use super::controller::Controller;
 use super::identity::new_cluster_id;
 use super::liveness::Liveness;
 use super::member::{Member, Seat};
 use super::replicas::METADATA_LOG;
 use super::saved_identity::{IdentityFile, SavedIdentity};
+use super::wire::Request;
 use super::{Change, Cluster, Identity, Membership, NodeRecord, format, reconciler};
 use crate::model::{ApiError, Endpoint, ErrorCode, Listener, NodeId, Offset};
 use crate::peer::{Origin, Standing};
@@ -191,7 +191,7 @@ async fn register(cluster: &Rc<Cluster>, liveness: &Liveness, record: NodeRecord
     let (node, waiting) = (cluster.config.node_id, Waiting::new(cluster));
     let request = Request::Register {
         node,
-        record,
+        record: record.into(),
         is_forwarded: false,
     };
     loop {

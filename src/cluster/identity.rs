@@ -141,6 +141,18 @@ mod tests {
 
     #[test]
     fn it_reads_and_writes_as_it_always_did() {
+        let member = Identity {
+            format: FormatLevel::FIRST,
+            cluster_id: "abc".into(),
+            node: NodeId(7),
+            member: Some(Membership {
+                founder: NodeId(1),
+                founder_disk: Uuid::from_u128(1),
+                disk: Uuid::from_u128(2),
+                opened_through: Some(Offset(9)),
+            }),
+        };
+        assert_eq!(member.print(), format!("{SINGLE}{MEMBER}"));
         for text in [
             SINGLE.to_owned(),
             SINGLE.replace("format 1", "format 2"),

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::calls::Request;
 use super::replicas::METADATA_LOG;
+use super::wire::Request;
 use super::{Cluster, Topic};
 use crate::model::{ApiError, Endpoint, ErrorCode, LeaderEpoch, Listener, NodeId, PartitionKey};
 use crate::partition::Partitions;

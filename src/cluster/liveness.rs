@@ -10,11 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
 use super::Cluster;
-use super::calls::Request;
 use super::member::Member;
+use super::wire::{Request, WireBulletin};
 use crate::model::{NodeId, PartitionKey, ShardId};
 use crate::replication::{Leadership, Replication};
 use crate::runtime::{Shard, Signal, within};
@@ -28,11 +27,30 @@ const RETRY: Duration = Duration::from_millis(100);
 type Leads = Vec<(PartitionKey, Arc<Leadership>)>;
 
 /// What a node says of itself.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default)]
 pub struct Bulletin {
     /// It starts at random, so that no two runs share one.
     version: u64,
     by_shard: Vec<Arc<Leads>>,
+}
+
+impl From<Bulletin> for WireBulletin {
+    fn from(Bulletin { version, by_shard }: Bulletin) -> Self {
+        let sent = |(key, lead): &(_, Arc<Leadership>)| (*key, Leadership::clone(lead).into());
+        let by_shard = by_shard.iter().map(|it| it.iter().map(sent).collect());
+        let by_shard = by_shard.collect();
+        Self { version, by_shard }
+    }
+}
+
+impl From<WireBulletin> for Bulletin {
+    fn from(WireBulletin { version, by_shard }: WireBulletin) -> Self {
+        let heard = |(key, lead)| (key, Arc::new(Leadership::from(lead)));
+        let by_shard = by_shard.into_iter();
+        let by_shard = by_shard.map(|it| Arc::new(it.into_iter().map(heard).collect()));
+        let by_shard = by_shard.collect();
+        Self { version, by_shard }
+    }
 }
 
 /// The cluster as one node sees it. Shards share it, and nobody changes it.
@@ -131,11 +149,11 @@ impl Liveness {
             let asked = self.cluster.ask(node, 0, Request::Watch { seen });
             match within(scheduler, TIMEOUT, asked).await {
                 Some(Ok(None)) => {}
-                Some(Ok(Some(bulletin @ Bulletin { version, .. }))) => {
+                Some(Ok(Some(bulletin @ WireBulletin { version, .. }))) => {
                     if seen.replace(version).is_none() {
                         tracing::info!(%node, "a node is up");
                     }
-                    self.note(node, Some(bulletin));
+                    self.note(node, Some(bulletin.into()));
                 }
                 Some(Err(_)) | None => {
                     if seen.take().is_some() {

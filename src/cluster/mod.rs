@@ -20,8 +20,10 @@ mod replicas;
 mod routing;
 mod saved_identity;
 mod service;
+mod stored;
 mod unclean;
 mod update;
+mod wire;
 
 pub use change::{Change, NodeRecord, TopicRecord};
 pub use controller::read_changes;

@@ -1,10 +1,8 @@
-//! Where a partition lives, and where it is going. This is a stored format.
-
-use serde::{Deserialize, Serialize};
+//! Where a partition lives, and where it is going.
 
 use crate::model::{NodeId, Offset};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     /// Its shard is this modulo the number of shards, which may differ at each start.
     pub slot: u64,
@@ -13,11 +11,10 @@ pub struct Placement {
     /// The replicas that it was created with, and the version of its topic then.
     pub founders: Vec<NodeId>,
     pub founded_at: Offset,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub moving: Option<Move>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Move {
     /// Where a cancellation takes it back to.
     pub from: Vec<NodeId>,

@@ -5,10 +5,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all};
-use serde::{Deserialize, Serialize};
 
-use super::calls::Request;
 use super::leaders::no_leader;
+use super::wire::{Request, TransactionStep};
 use super::{Cluster, Topic};
 use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionKey, Producer, ShardId};
 use crate::partition::{Partition, Partitions};
@@ -25,15 +24,6 @@ pub struct Scatter<R> {
     /// For each job, the shard that has its answer.
     places: Vec<Result<ShardId, ApiError>>,
     calls: Vec<Option<Call<Answers<R>>>>,
-}
-
-/// What a coordinator tells a partition of a transaction.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct TransactionStep {
-    producer: Producer,
-    coordinator_epoch: i32,
-    /// `None` begins it.
-    commit: Option<bool>,
 }
 
 impl TransactionStep {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::calls::Request;
 use super::replicas::METADATA_LOG;
+use super::wire::{Request, WireCandidacy};
 use super::{Change, Cluster, Metadata, Topic};
 use crate::model::{ApiError, ErrorCode, FormatLevel, NodeId, Offset, PartitionKey};
 use crate::partition::Partitions;
@@ -102,9 +102,9 @@ impl Cluster {
         holders: &[NodeId],
     ) -> Result<Vec<(NodeId, Candidacy)>, ApiError> {
         let ask = async |&node: &NodeId| {
-            let asked = self.ask::<Option<Candidacy>>(node, slot, Request::Canvass(key));
+            let asked = self.ask::<Option<WireCandidacy>>(node, slot, Request::Canvass(key));
             match within(self.shard.scheduler(), ANSWER_TIMEOUT, asked).await {
-                Some(Ok(candidacy)) => Ok(candidacy.map(|it| (node, it))),
+                Some(Ok(candidacy)) => Ok(candidacy.map(|it| (node, it.into()))),
                 _ if !self.is_live(node) => Ok(None),
                 _ => Err(unavailable(format!(
                     "Node {node} is up, and has yet to open its replica"

@@ -7,9 +7,8 @@ use futures_lite::future::or;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
-use super::calls::Request;
-use super::controller::Submitted;
 use super::replicas::METADATA_LOG;
+use super::wire::{Request, Submitted};
 use super::{Change, Cluster, Metadata};
 use crate::model::{ApiError, ErrorCode, NodeId, Offset};
 use crate::runtime::within;

@@ -5,8 +5,6 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{ClusterConfig, NodeId, SecurityConfig, TopicConfig};
 
 /// [`Default`] is what a bare `whittle serve` runs with.
@@ -48,7 +46,7 @@ pub struct Listener {
 }
 
 /// An address as Kafka's protocol carries it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     /// A name or an IP address, without brackets.
     pub host: String,

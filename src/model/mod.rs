@@ -10,6 +10,7 @@ mod group_config;
 mod ids;
 mod keep;
 mod log_config;
+mod mirror;
 mod partitioner;
 mod quota;
 mod security_config;
@@ -32,6 +33,8 @@ pub use ids::{
 };
 pub use keep::{Keep, KeepRules};
 pub use log_config::LogConfig;
+pub use mirror::EachInto;
+pub(crate) use mirror::mirror;
 pub use partitioner::partition_for_key;
 pub use quota::{QuotaEntity, QuotaKind, QuotaName};
 pub use security_config::{

@@ -11,6 +11,7 @@ use super::frames::{Connection, split_call};
 use super::hello::{Answer, Hello, Preamble, Purpose};
 use super::network::{Link, Node};
 use super::stream::{Stream, read_preamble, refusal};
+use super::wire::{WireAnswer, WireHello};
 use super::{Formats, MAX_CALL_BYTES, Peers, Reach, Standing};
 use crate::model::Endpoint;
 use crate::runtime::{Socket, off_shard, within};
@@ -91,8 +92,8 @@ impl Peers {
                 to: node.id,
                 lane,
             };
-            stream.say(&hello).await?;
-            match stream.hear().await? {
+            stream.say(&WireHello::from(hello)).await?;
+            match stream.hear::<WireAnswer>().await?.into() {
                 Answer::Welcome(standing) => Ok((stream, standing, theirs.formats)),
                 Answer::NotYet => Err(io::Error::other("it has not joined yet")),
                 Answer::Refused(cause) => Err(refusal(format!("it refused: {cause:?}"))),

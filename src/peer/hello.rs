@@ -103,7 +103,7 @@ impl Preamble {
     }
 }
 
-/// What a connection is for.
+/// What a connection is for. It is sent as its place in this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Purpose {
     /// Only asks for the [`Standing`].
@@ -117,7 +117,7 @@ pub enum Purpose {
 }
 
 /// How a cluster began. Every member holds the same.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Origin {
     pub cluster_id: String,
     /// The node that began the metadata log, and the data directory in which it did.
@@ -126,7 +126,7 @@ pub struct Origin {
 }
 
 /// What a node's data directory is.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Standing {
     Blank,
     /// Blank, and told to join the cluster with this id.
@@ -146,7 +146,7 @@ impl Standing {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Hello {
     pub from: NodeId,
     /// The dialler's own.
@@ -158,7 +158,7 @@ pub struct Hello {
     pub lane: Purpose,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
     Welcome(Standing),
     /// The node that was dialled is starting, or has yet to find its cluster.

@@ -15,6 +15,7 @@ use super::dial::HANDSHAKE_TIMEOUT;
 use super::frames::{Connection, Queue, split_call};
 use super::hello::{Answer, Hello, Preamble, Purpose};
 use super::stream::{Stream, read_preamble, refusal};
+use super::wire::{WireAnswer, WireHello};
 use super::{Formats, MAX_CALL_BYTES, Peers, Reach, Receiver};
 use crate::model::ShardId;
 use crate::replication::{Envelope, MAX_ENVELOPE_BYTES};
@@ -75,11 +76,11 @@ impl Peers {
 
     async fn admit(&self, stream: TcpStream) -> io::Result<Option<(Stream, Hello)>> {
         let mut stream = Stream::accepted(Socket::new(stream)?, self.tls().as_ref()).await?;
-        let hello: Hello = stream.hear().await?;
+        let hello = Hello::from(stream.hear::<WireHello>().await?);
         let is_known = self.node(hello.from).is_some();
         let standing = self.standing.borrow().clone();
         let answer = standing.map_or(Answer::NotYet, |it| hello.answer(self.me, &it, is_known));
-        stream.say(&answer).await?;
+        stream.say(&WireAnswer::from(answer.clone())).await?;
         match answer {
             Answer::Refused(cause) => Err(refusal(cause)),
             Answer::Welcome(_) if hello.lane != Purpose::Probe => Ok(Some((stream, hello))),

@@ -4,8 +4,6 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 
-use serde::{Deserialize, Serialize};
-
 use super::timing::{HANDOVER, TICK, TICKS_PER_HEARTBEAT};
 use super::{Backlogs, Envelope, Fitness, Group, Members};
 use crate::model::{LeaderEpoch, NodeId, PartitionKey};
@@ -18,7 +16,7 @@ pub trait Transport {
 }
 
 /// A partition as its leader sees it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Leadership {
     pub epoch: LeaderEpoch,
     pub in_sync: Vec<NodeId>,

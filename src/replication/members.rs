@@ -4,7 +4,7 @@ use bytes::Bytes;
 use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2, ConfState};
 use serde::{Deserialize, Serialize};
 
-use super::raft_id;
+use super::{StoredMembers, raft_id};
 use crate::model::NodeId;
 use crate::storage::blob;
 
@@ -27,6 +27,7 @@ pub struct Assignment {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredMembers", into = "StoredMembers")]
 pub struct Members {
     pub voters: Vec<NodeId>,
     /// They are sent the log, and count for nothing yet.

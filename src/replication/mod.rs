@@ -15,6 +15,7 @@ mod members;
 mod receive;
 mod send;
 mod store;
+mod stored;
 mod timing;
 mod unclean;
 mod vote;
@@ -25,6 +26,7 @@ pub use fitness::Fitness;
 pub use group::Group;
 pub use host::{Leadership, Replication, Transport};
 pub use members::{Assignment, Members};
+pub use stored::StoredMembers;
 pub use unclean::Candidacy;
 pub use wire::{CatchUp, Cursor, Envelope, MAX_ENVELOPE_BYTES, Note, Outbox};
 

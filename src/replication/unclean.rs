@@ -8,7 +8,6 @@
 use std::rc::Rc;
 
 use raft::eraftpb::{Message, MessageType};
-use serde::{Deserialize, Serialize};
 
 use super::group::{Core, Group};
 use super::wire::RaftNote;
@@ -21,8 +20,8 @@ const LEAP: u64 = 1 << 16;
 /// Leaves room below Kafka's highest epoch for ordinary elections.
 const LAST_TERM_TO_LEAP_FROM: u64 = 1 << 30;
 
-/// What a replica brings to an unclean election. This is part of the peer protocol.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// What a replica brings to an unclean election.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Candidacy {
     /// The term and the index of its last entry. The replica with the highest is the best.
     pub last_entry: (u64, u64),

@@ -3,15 +3,16 @@
 //! It fits in one sector, so it is overwritten in place. A replica that lacks it, or cannot read
 //! it, is *blank*: it may have promised things that it no longer knows of.
 
-use serde::{Deserialize, Serialize};
+use std::path::Path;
 
+use super::stored::StoredVote;
 use crate::storage::{Access, Aligned, Context, Log, StorageError, blob};
 
 const FILE_NAME: &str = "vote";
 const MAGIC: blob::Magic = b"whit-vot";
 
 /// In the Raft crate's numbers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Vote {
     pub term: u64,
     pub voted_for: u64,
@@ -26,6 +27,14 @@ pub enum Found {
 }
 
 impl Vote {
+    pub(super) fn encode(self) -> Vec<u8> {
+        blob::encode(MAGIC, &StoredVote::from(self))
+    }
+
+    pub(super) fn decode(bytes: &[u8], path: &Path) -> Result<Self, StorageError> {
+        blob::decode::<StoredVote>(MAGIC, bytes, path).map(Self::from)
+    }
+
     pub async fn read(log: &Log) -> Result<Found, StorageError> {
         let path = log.dir().join(FILE_NAME);
         let file = match log.store().open(&path, Access::Write).await {
@@ -38,7 +47,7 @@ impl Vote {
             .read(0, crate::storage::BLOCK)
             .await
             .on("read", &path)?;
-        match blob::decode(MAGIC, &bytes, &path) {
+        match Self::decode(&bytes, &path) {
             Ok(vote) => Ok(Found::Vote(vote)),
             // A crash came between making the file and writing it.
             Err(_) if bytes.iter().all(|&byte| byte == 0) => Ok(Found::Nothing),
@@ -59,7 +68,7 @@ impl Vote {
             Access::Write
         };
         let file = store.open(&path, access).await?;
-        let sector = Aligned::of(&blob::encode(MAGIC, &self));
+        let sector = Aligned::of(&self.encode());
         file.write(0, sector).await.on("write", &path)?;
         if is_first {
             store.sync_dir(log.dir()).await?;

@@ -1,7 +1,7 @@
 //! What the replicas of one partition say to each other, and its bytes.
 //!
 //! An envelope is a partition's key, a note, and then frames as they are on disk. The Raft
-//! crate's protobuf parser never sees the network.
+//! crate's protobuf parser never sees the network. These types are the wire's own, and may not change.
 
 use bytes::{Buf, BufMut, Bytes};
 use raft::eraftpb::MessageType;
@@ -272,6 +272,74 @@ mod tests {
     use super::*;
     use crate::model::TopicId;
     use crate::storage::FrameHeader;
+    use crate::testing::golden::{KEY, assert_golden, bytes_of};
+
+    #[test]
+    fn notes_keep_their_bytes() {
+        use Kind::*;
+        let kinds = [Append, AppendResponse, Heartbeat, HeartbeatResponse];
+        let votes = [PreVote, PreVoteResponse, Vote, VoteResponse, TimeoutNow];
+        for (number, kind) in kinds.into_iter().chain(votes).enumerate() {
+            // No two flags are set in the same notes.
+            let flag = |bit: usize| number >> bit & 1 == 1;
+            let note = RaftNote {
+                kind,
+                term: 1,
+                log_term: 2,
+                index: 3,
+                commit: 4,
+                commit_term: 5,
+                reject: flag(0),
+                reject_hint: 6,
+                is_handover: flag(1),
+                stamp: 7,
+                last_index: 8,
+                certain_index: 9,
+                is_blank: flag(2),
+                is_leaving: flag(3),
+            };
+            let [a, b, c, d] = [0, 1, 2, 3].map(|bit| u8::from(flag(bit)));
+            let hex = format!("00 0{number} 0102030405 0{a} 06 0{b} 070809 0{c} 0{d}");
+            assert_golden(&Note::Raft(note), &hex);
+            assert_eq!(Kind::of(kind.message_type()), Some(kind));
+        }
+        let cursor = |n| Cursor {
+            index: LogIndex(n),
+            offset: Offset(n as i64 + 1),
+            as_of: LogIndex(n + 2),
+        };
+        let term = TermStart {
+            term: crate::model::LeaderEpoch(1),
+            index: LogIndex(7),
+            offset: Offset(8),
+        };
+        let part = CatchUp::Part {
+            from: cursor(1),
+            to: cursor(4),
+            end: Some((vec![term], vec![9])),
+        };
+        assert_golden(&Note::CatchUp(CatchUp::Pull(cursor(1))), "01 01 010403");
+        assert_golden(&Note::CatchUp(part), "01 02 010403 040a06 01 01020710 0109");
+    }
+
+    #[test]
+    fn a_fitness_keeps_its_number() {
+        use Fitness::*;
+        let numbers = [Fit, Ailing, Damaged, Unready, Hung, Leaving].map(|it| it as u8);
+        assert_eq!(numbers, [0, 1, 2, 3, 4, 5]);
+        assert_eq!(Fitness::ALL.map(|it| it as u8), numbers);
+    }
+
+    #[test]
+    fn an_envelope_keeps_its_bytes() {
+        let mut outbox = Outbox::default();
+        outbox.push(&Envelope {
+            key: KEY,
+            note: Note::CatchUp(CatchUp::Behind),
+            frames: Vec::new(),
+        });
+        assert_eq!(outbox.take().concat(), bytes_of("00000014 KEY 0100"));
+    }
 
     #[test]
     fn envelopes_come_back_and_a_changed_frame_is_refused() {

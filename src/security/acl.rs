@@ -126,7 +126,7 @@ impl<'a> Resource<'a> {
 }
 
 /// The resources that an entry applies to.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pattern {
     pub resource: ResourceType,
     pub kind: PatternType,
@@ -134,7 +134,7 @@ pub struct Pattern {
 }
 
 /// Who may, or may not, do what from where.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Entry {
     pub principal: String,
     pub host: String,
@@ -143,6 +143,7 @@ pub struct Entry {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "super::stored::StoredAcl", into = "super::stored::StoredAcl")]
 pub struct Acl {
     pub pattern: Pattern,
     pub entry: Entry,

@@ -89,15 +89,16 @@ fn xor(sum: &mut [u8], other: &[u8]) {
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(
+    from = "super::stored::StoredCredential",
+    into = "super::stored::StoredCredential"
+)]
 pub struct Credential {
     pub hash: ScramHash,
     pub iterations: u32,
-    #[serde(with = "as_base64")]
     pub(super) salt: Vec<u8>,
-    #[serde(with = "as_base64")]
-    stored_key: Vec<u8>,
-    #[serde(with = "as_base64")]
-    server_key: Vec<u8>,
+    pub(super) stored_key: Vec<u8>,
+    pub(super) server_key: Vec<u8>,
 }
 
 impl fmt::Debug for Credential {
@@ -207,21 +208,6 @@ impl Users {
             true => _ = self.0.remove_mut(&user),
             false => self.0.insert_mut(user, credentials),
         }
-    }
-}
-
-mod as_base64 {
-    use base64::Engine;
-    use base64::engine::general_purpose::STANDARD;
-    use serde::{Deserialize, Deserializer, Serializer, de};
-
-    pub fn serialize<S: Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(&STANDARD.encode(bytes))
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u8>, D::Error> {
-        let text = String::deserialize(from)?;
-        STANDARD.decode(text).map_err(de::Error::custom)
     }
 }
 

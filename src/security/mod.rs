@@ -8,6 +8,7 @@ mod keyring;
 mod oauth;
 mod principal;
 mod sasl;
+mod stored;
 mod subject;
 mod tls;
 

@@ -1,3 +1,4 @@
 //! What only tests run.
 
+pub mod golden;
 pub mod simulation;

@@ -5,7 +5,6 @@ use ErrorCode::{
     ProducerFenced,
 };
 
-use super::records;
 use super::transaction::{Init, InitStep, Lapse, Phase, Transaction};
 use crate::model::{ErrorCode, PartitionKey, Producer, TopicId};
 
@@ -181,22 +180,4 @@ fn a_producer_that_timed_out_gets_a_new_epoch_unless_another_has_taken_its_place
 fn an_id_is_forgotten_after_a_week_without_use() {
     assert_eq!(empty().time_left(0), Duration::from_millis(604_800_000));
     assert_eq!(empty().lapse(604_800_000), Lapse::Forget);
-}
-
-#[test]
-fn the_stored_format_does_not_change() {
-    let state = ongoing().end(epoch(0), true, 101).unwrap().unwrap();
-    let key = b"\0\x02id";
-    let value = b"\0\x0e\0\0\xd0\x0f\x02\x01\x01\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01\0\
-        \0\x01\xc8\x01\xca\x01";
-    let written = records::write("id", Some(&state));
-    assert_eq!(
-        (&*written.0, written.1.as_deref()),
-        (&key[..], Some(&value[..]))
-    );
-    assert_eq!(
-        records::read(key, Some(value)).unwrap(),
-        ("id", Some(state))
-    );
-    assert!(records::read(key, Some(b"\x01")).is_err());
 }

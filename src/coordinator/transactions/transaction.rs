@@ -5,8 +5,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::model::{ErrorCode, PartitionKey, Producer};
 
 /// An id that is not used for this long is forgotten.
@@ -14,8 +12,7 @@ const RETENTION_MS: i64 = 7 * 24 * 60 * 60 * 1000;
 /// The last epoch that a producer is given. The one above is kept for fencing it.
 const LAST_EPOCH: i16 = i16::MAX - 1;
 
-/// This is a stored format.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Phase {
     Empty,
     Ongoing,
@@ -28,19 +25,18 @@ pub enum Phase {
     },
 }
 
-/// This is a stored format.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Transaction {
     pub producer: Producer,
     /// Who may ask to become `producer`: one that did and lost the answer, or one that timed out.
-    predecessor: Option<Producer>,
+    pub(super) predecessor: Option<Producer>,
     pub timeout_ms: i32,
     pub phase: Phase,
     pub partitions: BTreeSet<PartitionKey>,
     /// A version of the cluster's metadata that has their topics. Only a later one can show one deleted.
     pub topics_seen_in: i64,
     pub started_ms: Option<i64>,
-    updated_ms: i64,
+    pub(super) updated_ms: i64,
 }
 
 /// A producer asks for its id and epoch.
