@@ -264,16 +264,14 @@ fn assemble(shard: &Rc<Shard>, shard_config: ShardConfig) {
         std::future::ready(report)
     });
     shard.provide(partitions);
-    let place = config.cluster.clone().map(|it| (config.node_id, it));
-    let member = place.map(|place| {
-        Member::new(
-            shard,
-            place,
-            peer_tls,
-            (shares.peer_bytes, shares.backlog_bytes),
-        )
+    shard.provide(match config.cluster.clone() {
+        None => Cluster::single(shard.clone(), config.clone()),
+        Some(cluster) => {
+            let budgets = (shares.peer_bytes, shares.backlog_bytes);
+            let member = Member::new(shard, (config.node_id, cluster), peer_tls, budgets);
+            Cluster::of_member(shard.clone(), config.clone(), member)
+        }
     });
-    shard.provide(Cluster::new(shard.clone(), config.clone(), member));
     groups::start(shard, shares.group_bytes);
     transactions::start(shard, shares.transaction_bytes);
     shard.provide(Service::start(shard.clone(), config.clone(), keyring));

@@ -8,11 +8,11 @@ use futures_util::future::LocalBoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Cluster;
 use super::controller::Controller;
 use super::liveness::Liveness;
 use super::replicas::METADATA_LOG;
 use super::wire::{Reply, Request, WireBulletin, WireCandidacy};
+use super::{CallError, Cluster};
 use crate::model::{ApiError, ErrorCode, NodeId, Offset, ShardId};
 use crate::partition::Partitions;
 use crate::peer::{MAX_CALL_BYTES, Receiver};
@@ -25,41 +25,28 @@ fn encode<T: Serialize>(outcome: Result<T, ApiError>) -> Vec<u8> {
 
 impl Cluster {
     /// Asks the shard that has `slot` on node `to`, which may be this node.
-    /// `NETWORK_EXCEPTION` leaves open whether it was done.
     pub(super) async fn ask<T: DeserializeOwned>(
         self: &Rc<Self>,
         to: NodeId,
         slot: u64,
         request: Request,
-    ) -> Result<T, ApiError> {
-        let reply = match self.member.as_ref().filter(|_| to != self.config.node_id) {
-            None => {
-                let answer = move |cluster: Rc<Self>| cluster.answer(request);
-                Some(self.shard.call(self.shard_of(slot), answer).await.into())
+    ) -> Result<T, CallError> {
+        let reply = if to == self.config.node_id {
+            let answer = move |cluster: Rc<Self>| cluster.answer(request);
+            Some(self.shard.call(self.shard_of(slot), answer).await.into())
+        } else {
+            let request = postcard::to_stdvec(&request).expect("plain data has an encoding");
+            if request.len() > MAX_CALL_BYTES {
+                return Err(CallError::TooLarge);
             }
-            Some(member) => {
-                let request = postcard::to_stdvec(&request).expect("plain data has an encoding");
-                if request.len() > MAX_CALL_BYTES {
-                    let message = "The request changes too much at once; split it";
-                    return Err(ApiError::new(ErrorCode::PolicyViolation, message));
-                }
-                member.peers.call(to, slot, &request).await
-            }
+            self.mode.call(to, slot, &request).await
         };
-        match reply.and_then(|reply: Bytes| postcard::from_bytes::<Reply<T>>(&reply).ok()) {
-            Some(Ok(value)) => Ok(value),
-            Some(Err((code, message))) => {
-                let code = ErrorCode::try_from_code(code);
-                Err(ApiError::new(
-                    code.unwrap_or(ErrorCode::UnknownServerError),
-                    message,
-                ))
-            }
-            None => {
-                let message = format!("node {to} did not answer");
-                Err(ApiError::new(ErrorCode::NetworkException, message))
-            }
-        }
+        let reply = reply.and_then(|reply: Bytes| postcard::from_bytes::<Reply<T>>(&reply).ok());
+        let reply = reply.ok_or(CallError::Unanswered(to))?;
+        reply.map_err(|(code, message)| {
+            let code = ErrorCode::try_from_code(code).unwrap_or(ErrorCode::UnknownServerError);
+            CallError::Refused(ApiError::new(code, message))
+        })
     }
 
     fn answer(self: Rc<Self>, request: Request) -> LocalBoxFuture<'static, Vec<u8>> {
@@ -85,7 +72,8 @@ impl Cluster {
                         record,
                         is_forwarded: true,
                     };
-                    return encode(self.ask::<Offset>(leader, 0, request).await);
+                    let registered = self.ask::<Offset>(leader, 0, request).await;
+                    return encode(registered.map_err(ApiError::from));
                 }
                 let register =
                     async move |it: Rc<Controller>| it.register(node, record.into()).await;
@@ -104,12 +92,9 @@ impl Cluster {
                 encode(shard.call(first, sync).await)
             }
             Request::Transact(key, epoch, step) => {
-                encode(step.take(&shard.service(), key, Some(epoch)).await)
+                encode(step.take(&shard.service(), key, epoch).await)
             }
-            Request::Elect(key, to) => {
-                let mut members = self.member.iter();
-                encode(Ok(members.any(|member| member.replication.elect(key, to))))
-            }
+            Request::Elect(key, to) => encode(Ok(self.mode.hand_over(key, to))),
             Request::Survivors(asked) => encode(Ok(self.survivors_here(&asked).await)),
             Request::Canvass(key) => {
                 encode(self.candidacy(key).map(|it| it.map(WireCandidacy::from)))

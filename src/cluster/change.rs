@@ -10,7 +10,7 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use super::Placement;
-use super::stored::{StoredNode, StoredTopic};
+use super::stored::{StoredNode, StoredScope, StoredTopic};
 use crate::model::{
     ConfigScope, ConfigValues, Endpoint, FormatLevel, NodeId, Offset, PartitionKey, TopicConfig,
     TopicId,
@@ -86,7 +86,8 @@ impl Change {
             Self::Formed => ("cluster/formed".into(), Some("{}".into())),
             Self::FormatLevel(level) => ("cluster/format-level".into(), Some(json(level))),
             Self::Config(scope, values) => {
-                let key = format!("config/{}", String::from_utf8_lossy(&json(scope)));
+                let scope = json(&StoredScope::from(scope.clone()));
+                let key = format!("config/{}", String::from_utf8_lossy(&scope));
                 (key, (!values.is_empty()).then(|| json(values)))
             }
             // An ACL has no name but all that it says.
@@ -124,7 +125,8 @@ impl Change {
             }
             (Some(("config", scope)), value) => {
                 let values = value.map(serde_json::from_slice).transpose()?;
-                Self::Config(serde_json::from_str(scope)?, values.unwrap_or_default())
+                let scope: StoredScope = serde_json::from_str(scope)?;
+                Self::Config(scope.into(), values.unwrap_or_default())
             }
             (Some(("acl", acl)), Some(_)) => Self::Acl(serde_json::from_str(acl)?),
             (Some(("acl", acl)), None) => Self::DeleteAcl(serde_json::from_str(acl)?),

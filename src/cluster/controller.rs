@@ -13,7 +13,6 @@ use std::time::Duration;
 use anyhow::Context;
 use bytes::Bytes;
 
-use super::member::Seat;
 use super::replicas::{self, METADATA_LOG};
 use super::wire::Submitted;
 use super::{Change, Cluster, Metadata};
@@ -27,8 +26,6 @@ const UNREADABLE: &str = "cannot read the metadata log";
 pub(super) struct Controller {
     pub cluster: Rc<Cluster>,
     pub partitions: Rc<Partitions>,
-    /// `None` on a single node.
-    pub seat: Option<Seat>,
     pub writing: AsyncMutex,
     /// All that has been read. Its version never falls.
     latest: RefCell<Arc<Metadata>>,
@@ -42,13 +39,12 @@ pub(super) struct Controller {
 }
 
 impl Controller {
-    /// Opens and reads the log, and goes on following it. Nothing is published yet.
-    pub async fn open(cluster: Rc<Cluster>, seat: Option<Seat>) -> anyhow::Result<Rc<Self>> {
+    /// Reads the log, which is open, and goes on following it. Nothing is published yet.
+    pub async fn open(cluster: Rc<Cluster>) -> anyhow::Result<Rc<Self>> {
         let shard = cluster.shard.clone();
         let controller = Rc::new(Self {
             partitions: shard.service(),
             cluster,
-            seat,
             writing: AsyncMutex::default(),
             latest: RefCell::default(),
             published: Cell::default(),
@@ -57,10 +53,6 @@ impl Controller {
             progressed: Signal::default(),
         });
         shard.provide(controller.clone());
-        match &controller.seat {
-            Some(seat) => seat.open_log(&Metadata::default()).await,
-            None => controller.partitions.open(replicas::log_spec()).await,
-        }
         let log = controller.partitions.get(METADATA_LOG);
         let (log, nothing) = (log.context(UNREADABLE)?, Metadata::default());
         controller
@@ -204,11 +196,13 @@ impl Controller {
     }
 
     async fn note(&self, metadata: Arc<Metadata>) {
-        self.latest.replace(metadata.clone());
+        let old = self.latest.replace(metadata.clone());
+        assert!(metadata.version >= old.version, "the metadata goes back");
         self.progressed.notify();
-        if let Some(seat) = &self.seat {
-            seat.follow_nodes(metadata).await;
-        }
+        self.cluster
+            .mode
+            .follow_nodes(&self.cluster, metadata)
+            .await;
     }
 
     /// Opens partitions before any client can learn of them, and removes them after none can.
@@ -221,16 +215,8 @@ impl Controller {
         if metadata.format_level > self.cluster.metadata().format_level {
             tracing::info!("the format level is {}", metadata.format_level);
         }
-        let (next, seen) = (
-            metadata.clone(),
-            self.seat.as_ref().map(Seat::opened_through),
-        );
-        let opened = shard.call_all(move |cluster| replicas::open(cluster, next, seen));
-        if opened.await.contains(&true)
-            && let Some(seat) = &self.seat
-        {
-            seat.note_opened(version).await;
-        }
+        let mode = &self.cluster.mode;
+        mode.open_partitions(&self.cluster, metadata.clone()).await;
         shard
             .call_all(move |cluster| replicas::adopt(cluster, metadata))
             .await;

@@ -14,13 +14,15 @@ use futures_util::future::join_all;
 
 use super::replicas::METADATA_LOG;
 use super::saved_identity::SavedIdentity;
-use super::{Change, Cluster, Member, Metadata};
+use super::{Change, Cluster, Member, Metadata, UpdateError};
 use crate::model::{ApiError, ErrorCode, FormatLevel, NodeId};
 use crate::peer::Formats;
+use crate::runtime::LogLimiter;
 
 const PERIOD: Duration = Duration::from_millis(500);
 /// A new cluster does not serve until its level is stored.
 const PERIOD_WHILE_FORMING: Duration = Duration::from_millis(50);
+const WARNING_PERIOD: Duration = Duration::from_secs(600);
 const RETRY_ALONE: Duration = Duration::from_secs(10);
 
 /// What each other node said when it was last asked. `None` for one that did not answer.
@@ -33,8 +35,7 @@ impl Cluster {
         if current >= level {
             return Ok(());
         }
-        let survey = self.member.as_ref().map(|it| it.survey.borrow());
-        let obstacle = survey.and_then(|survey| obstacle(&survey, level));
+        let obstacle = self.mode.format_obstacle(level);
         let message = format!(
             "{feature} needs format level {level}, and the cluster is at level {current}: {}",
             obstacle.as_deref().unwrap_or("it is about to rise")
@@ -50,17 +51,12 @@ impl Cluster {
             saved_identity
                 .amend(|it| it.format = it.format.max(format))
                 .await?;
-            self.announce_format(format).await;
+            self.mode.announce_format(self, format).await;
         }
         Ok(())
     }
 
-    pub(super) async fn announce_format(&self, format: FormatLevel) {
-        self.tell_members(move |member| member.peers.raise_format(format))
-            .await;
-    }
-
-    async fn store_format_level(self: &Rc<Self>, level: FormatLevel) -> Result<(), ApiError> {
+    async fn store_format_level(self: &Rc<Self>, level: FormatLevel) -> Result<(), UpdateError> {
         let raise = |metadata: &Metadata| {
             let change = (metadata.format_level < level).then_some(Change::FormatLevel(level));
             Ok((Vec::from_iter(change), ()))
@@ -88,13 +84,11 @@ pub(super) async fn raise_alone(cluster: Rc<Cluster>) {
 
 /// Runs on shard 0 of every node, until the cluster is at the highest level that the node knows.
 pub(super) async fn keep_raising(cluster: Rc<Cluster>) {
-    let Some(member) = &cluster.member else {
-        return;
-    };
-    let mut has_complained = false;
+    let member = &cluster.shard.service::<Member>();
+    let warnings = LogLimiter::once_in(WARNING_PERIOD);
     while cluster.metadata().format_level < member.peers.formats().highest {
         if let Err(error) = raise(&cluster, member).await
-            && !std::mem::replace(&mut has_complained, true)
+            && warnings.admit(cluster.shard.scheduler().uptime()).is_some()
         {
             tracing::warn!("cannot raise the format level yet: {error}");
         }
@@ -146,7 +140,7 @@ pub(super) fn safe_format(
     taken.max(known)
 }
 
-fn obstacle(survey: &Survey, level: FormatLevel) -> Option<String> {
+pub(super) fn obstacle(survey: &Survey, level: FormatLevel) -> Option<String> {
     let causes = survey.iter().filter_map(|(node, answer)| match answer {
         None => Some(format!("node {node} cannot be reached")),
         Some(formats) if formats.highest < level => Some(format!("node {node} must be upgraded")),

@@ -14,11 +14,13 @@ use futures_util::future::join_all;
 use super::controller::Controller;
 use super::identity::new_cluster_id;
 use super::liveness::Liveness;
-use super::member::{Member, Seat};
+use super::member::Member;
+use super::mode::Mode;
 use super::replicas::METADATA_LOG;
 use super::saved_identity::{IdentityFile, SavedIdentity};
+use super::seat::Seat;
 use super::wire::Request;
-use super::{Change, Cluster, Identity, Membership, NodeRecord, format, reconciler};
+use super::{Change, Cluster, Identity, Membership, Metadata, NodeRecord, format, reconciler};
 use crate::model::{ApiError, Endpoint, ErrorCode, Listener, NodeId, Offset};
 use crate::peer::{Origin, Standing};
 use crate::runtime::{LogLimiter, within};
@@ -36,14 +38,14 @@ pub(super) async fn join(
     found: Option<Identity>,
 ) -> Result<()> {
     if let Some(identity) = &found {
-        cluster.announce_format(identity.format).await;
+        member.announce_format(cluster, identity.format).await;
     }
     let identity = match found {
         Some(identity) if identity.member.is_some() => identity,
         single => {
             let identity = find_origin(cluster, member, single).await?;
             file.write(identity.clone()).await?;
-            cluster.announce_format(identity.format).await;
+            member.announce_format(cluster, identity.format).await;
             identity
         }
     };
@@ -57,13 +59,15 @@ pub(super) async fn join(
         membership.opened_through,
     );
     let liveness = Liveness::start(cluster, member).await;
-    let seat = Seat {
+    let seat = Rc::new(Seat {
         cluster: cluster.clone(),
         replication: member.replication.clone(),
         liveness: liveness.clone(),
         membership: RefCell::new(membership),
-    };
-    let controller = Controller::open(cluster.clone(), Some(seat)).await?;
+    });
+    cluster.shard.provide(seat.clone());
+    seat.open_log(&Metadata::default()).await;
+    let controller = Controller::open(cluster.clone()).await?;
     announce(cluster, Standing::Member(origin)).await;
 
     let version = register(cluster, &liveness, record).await;
@@ -195,12 +199,12 @@ async fn register(cluster: &Rc<Cluster>, liveness: &Liveness, record: NodeRecord
         is_forwarded: false,
     };
     loop {
-        let mut cause = "a majority of its nodes is not up".into();
+        let mut cause = "a majority of its nodes is not up".to_owned();
         for to in liveness.live() {
             let asked = cluster.ask(to, 0, request.clone());
             match within(cluster.shard.scheduler(), REGISTRATION_TIMEOUT, asked).await {
                 Some(Ok(version)) => return version,
-                Some(Err(error)) if !error.code.is_retriable() => cause = error.message,
+                Some(Err(error)) if !error.is_passing() => cause = error.to_string(),
                 _ => {}
             }
         }

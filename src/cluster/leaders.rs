@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::replicas::METADATA_LOG;
 use super::wire::Request;
-use super::{Cluster, Topic};
+use super::{Cluster, ElectionError, Topic};
 use crate::model::{ApiError, Endpoint, ErrorCode, LeaderEpoch, Listener, NodeId, PartitionKey};
 use crate::partition::Partitions;
 use crate::replication::Leadership;
@@ -15,9 +15,6 @@ use crate::runtime::{Report, within};
 
 /// A handover is given up sooner.
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(3);
-/// A node that is down stays in Metadata for this long, as one does in Kafka until its session
-/// ends. librdkafka 2.16 hangs if a group's coordinator leaves the list within 15 s of its last use.
-const STILL_LISTED: Duration = Duration::from_secs(20);
 
 impl Cluster {
     /// A partition's leader, that leader's epoch, and the replicas that are in sync.
@@ -27,23 +24,17 @@ impl Cluster {
         index: i32,
     ) -> Result<(NodeId, LeaderEpoch, Vec<NodeId>), ApiError> {
         let holders = topic.placement(index)?.holders();
-        if self.member.is_none() {
-            let node = self.config.node_id;
-            return Ok((node, LeaderEpoch(0), vec![node]));
-        }
         let (node, lead) = self.leader_of(topic.key(index)).ok_or_else(no_leader)?;
         let in_sync = holders.iter().filter(|node| lead.in_sync.contains(node));
         Ok((node, lead.epoch, in_sync.copied().collect()))
     }
 
-    /// `None` on a single node.
     pub(super) fn leader_of(&self, key: PartitionKey) -> Option<(NodeId, Arc<Leadership>)> {
-        self.member.as_ref()?.view.borrow().leads.get(&key).cloned()
+        self.mode.leader_of(key)
     }
 
     pub fn is_live(&self, node: NodeId) -> bool {
-        let mut members = self.member.iter();
-        node == self.config.node_id || members.any(|it| it.view.borrow().live.contains(&node))
+        node == self.config.node_id || self.mode.is_in_touch(node)
     }
 
     /// Whether this node is in touch with enough others for its word on leaders to count.
@@ -54,10 +45,7 @@ impl Cluster {
 
     /// Up or not.
     pub fn nodes(&self) -> Vec<NodeId> {
-        match self.member {
-            Some(_) => self.metadata().nodes.keys().copied().collect(),
-            None => vec![self.config.node_id],
-        }
+        self.mode.nodes(&self.metadata())
     }
 
     /// The broker that clients should send changes of metadata to. Any other would do.
@@ -68,19 +56,7 @@ impl Cluster {
 
     /// The brokers, for a client that came in by `listener` at the address `reached`.
     pub fn brokers(&self, listener: &Listener, reached: SocketAddr) -> Vec<(NodeId, Endpoint)> {
-        let Some(member) = &self.member else {
-            let advertised = listener.advertised.clone();
-            return vec![(self.config.node_id, advertised.unwrap_or(reached.into()))];
-        };
-        // A node that is cut off must not make its clients forget the others.
-        let (metadata, lists_all) = (self.metadata(), !self.has_majority());
-        let (last_live, now) = (member.last_live.borrow(), self.shard.scheduler().uptime());
-        let is_recent = |id| last_live.get(id).is_some_and(|&at| now < at + STILL_LISTED);
-        let listed = metadata.nodes.iter();
-        let listed = listed.filter(|(id, _)| lists_all || self.is_live(**id) || is_recent(*id));
-        let endpoints =
-            listed.map(|(id, node)| Some((*id, node.listeners.get(&listener.name)?.clone())));
-        endpoints.flatten().collect()
+        self.mode.brokers(self, listener, reached)
     }
 
     /// Returns once the partition's first replica leads it.
@@ -88,17 +64,15 @@ impl Cluster {
         self: &Rc<Self>,
         topic: &Topic,
         index: i32,
-    ) -> Result<(), ApiError> {
+    ) -> Result<(), ElectionError> {
         let (placement, key) = (topic.placement(index)?, topic.key(index));
-        let unavailable = || {
-            let message = "The preferred replica is down, is not in sync, or cannot serve yet";
-            ApiError::new(ErrorCode::PreferredLeaderNotAvailable, message)
-        };
+        let unavailable = || ElectionError::PreferredUnavailable;
         let preferred = *placement.replicas.first().ok_or_else(unavailable)?;
         let (leader, ..) = self.leader(topic, index).map_err(|_| unavailable())?;
         if leader == preferred {
-            let message = "The preferred replica leads already";
-            return Err(ApiError::new(ErrorCode::ElectionNotNeeded, message));
+            return Err(ElectionError::NotNeeded(
+                "The preferred replica leads already",
+            ));
         }
         let begun = self.ask(leader, placement.slot, Request::Elect(key, preferred));
         if begun.await != Ok(true) {
@@ -113,10 +87,14 @@ impl Cluster {
         elected.await.map(drop).ok_or_else(unavailable)
     }
 
-    /// What keeps this node from serving, though it has started. A partition counts only if a
-    /// majority of its nodes is up, since it is then not for want of another node.
+    /// What keeps this node from serving, though it has started.
     pub fn ailment(&self) -> Option<String> {
-        self.member.as_ref()?;
+        self.mode.ailment(self)
+    }
+
+    /// A partition counts only if a majority of its nodes is up, since it is then not for want of
+    /// another node.
+    pub(super) fn replication_ailment(&self) -> Option<String> {
         if self.shard.service::<Partitions>().is_disk_hung() {
             return Some("the disk does not answer".into());
         }
@@ -162,8 +140,7 @@ impl Cluster {
         let down = nodes.iter().filter(|node| !self.is_live(**node)).count();
         let voters = self
             .leader_of(METADATA_LOG)
-            .map(|(_, lead)| lead.members.voters.len());
-        let voters = voters.unwrap_or(usize::from(self.member.is_none()));
+            .map_or(0, |(_, lead)| lead.members.voters.len());
         let mut report = Report::default();
         #[rustfmt::skip]
         let gauges = [

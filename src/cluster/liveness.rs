@@ -90,11 +90,9 @@ impl Liveness {
         shard.provide(liveness.clone());
         shard.spawn(liveness.clone().keep_showing());
         liveness.watch(member.config.peers.keys().copied().collect());
-        let start = async |cluster: Rc<Cluster>| {
-            if let Some(member) = &cluster.member {
-                let telling = keep_telling(cluster.shard.clone(), member.replication.clone());
-                cluster.shard.spawn(telling);
-            }
+        let start = async |shard: Rc<Shard>| {
+            let replication = shard.service::<Member>().replication.clone();
+            shard.spawn(keep_telling(shard.clone(), replication));
         };
         shard.call_all(start).await;
         liveness
@@ -102,11 +100,8 @@ impl Liveness {
 
     /// Watches these nodes from now on, and any others for as long as they are up.
     pub fn watch(self: &Rc<Self>, nodes: Vec<NodeId>) {
-        let listed = self
-            .cluster
-            .member
-            .iter()
-            .flat_map(|m| m.config.peers.keys());
+        let member = self.cluster.shard.service::<Member>();
+        let listed = member.config.peers.keys();
         let mut others = self.others.borrow_mut();
         let nodes: Vec<_> = nodes.iter().chain(listed).copied().collect();
         for &node in nodes
@@ -188,7 +183,11 @@ impl Liveness {
             self.changed.until(news).await;
             let view = Arc::new(self.view());
             let rest = rest_after(view.leads.len());
-            let show = async move |cluster: Rc<Cluster>| cluster.set_view(view);
+            let show = async move |cluster: Rc<Cluster>| {
+                let now = cluster.shard.scheduler().uptime();
+                cluster.shard.service::<Member>().set_view(view, now);
+                cluster.changed().notify();
+            };
             shard.call_all(show).await;
             shard.scheduler().sleep(rest).await;
         }

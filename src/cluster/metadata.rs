@@ -114,7 +114,7 @@ impl Metadata {
     }
 }
 
-pub fn unknown_topic(name: &str) -> ApiError {
+fn unknown_topic(name: &str) -> ApiError {
     let message = format!("Topic {} does not exist", Excerpt(name));
     ApiError::new(ErrorCode::UnknownTopicOrPartition, message)
 }

@@ -48,6 +48,11 @@ impl Placement {
             .iter()
             .filter(|node| !replicas.contains(node));
         let holders: Vec<_> = replicas.iter().chain(leaving).copied().collect();
+        let is_kept = |node| holders.contains(node);
+        assert!(
+            self.holders().iter().all(is_kept),
+            "a move lets a replica go before its end"
+        );
         let is_reordering = holders.len() == replicas.len() && holders.len() == self.replicas.len();
         let from = std::mem::replace(&mut self.replicas, replicas);
         if self.moving.is_some() || !is_reordering {

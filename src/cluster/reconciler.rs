@@ -7,22 +7,20 @@ use std::time::Duration;
 use super::liveness::View;
 use super::member::Member;
 use super::replicas::METADATA_LOG;
-use super::{Change, Cluster, Metadata, Placement, Topic};
-use crate::model::{ErrorCode, NodeId};
+use super::{Change, Cluster, Metadata, Placement, Topic, UpdateError};
+use crate::model::NodeId;
 
 const PERIOD: Duration = Duration::from_millis(200);
 
 pub(super) async fn run(cluster: Rc<Cluster>) {
-    let Some(member) = &cluster.member else {
-        return;
-    };
+    let member = &cluster.shard.service::<Member>();
     let me = Some(cluster.config.node_id);
     loop {
         if cluster.leader_of(METADATA_LOG).map(|(node, _)| node) == me {
             let stored = cluster.store(|metadata| Ok((due(member, metadata), ())));
             match stored.await {
-                Err(error) if error.code != ErrorCode::RequestTimedOut => tracing::warn!("{error}"),
-                _ => {}
+                Ok(_) | Err(UpdateError::NoMajority) => {}
+                Err(error) => tracing::warn!("{error}"),
             }
         }
         cluster.shard.scheduler().sleep(PERIOD).await;

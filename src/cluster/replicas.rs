@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 
-use super::{Cluster, Metadata, Topic};
+use super::{Cluster, Member, Metadata, Topic};
 use crate::model::{
     LogConfig, METADATA_TOPIC, NodeId, Offset, PartitionKey, PartitionName, TopicId,
 };
@@ -45,19 +45,35 @@ impl Cluster {
     }
 }
 
-/// Opens or configures this shard's partitions of each topic that is new or changed, and says
-/// whether any was new. `opened_through` is set in a cluster.
-pub async fn open(
+/// As [`open`], on a node of a cluster.
+pub async fn open_replicas(
     cluster: Rc<Cluster>,
     next: Arc<Metadata>,
-    opened_through: Option<Offset>,
+    opened_through: Offset,
+) -> bool {
+    let (shard, me) = (&cluster.shard, cluster.config.node_id);
+    let (partitions, member) = (shard.service::<Partitions>(), shard.service::<Member>());
+    // What was placed on this node before its disk was, another disk may have held.
+    let since = next.nodes.get(&me).map(|record| record.since);
+    let maybe_held_through = opened_through.max(since.unwrap_or_default());
+    let open_replica = async |spec: PartitionSpec, topic: &Topic| {
+        let assignment = assignment(topic, spec.key.index, me, maybe_held_through);
+        let opened = partitions.open_replica(spec, &member.replication, assignment);
+        opened.await;
+    };
+    open(&cluster, &next, open_replica).await
+}
+
+/// Opens or configures this shard's partitions of each topic that is new or changed, and says
+/// whether any was new.
+pub async fn open(
+    cluster: &Cluster,
+    next: &Metadata,
+    open_one: impl AsyncFn(PartitionSpec, &Topic),
 ) -> bool {
     let (current, partitions) = (cluster.metadata(), cluster.shard.service::<Partitions>());
     partitions.raise_format_level(next.format_level);
-    let (me, count) = (cluster.config.node_id, partitions.keys().len());
-    // What was placed on this node before its disk was, another disk may have held.
-    let since = next.nodes.get(&me).map(|record| record.since);
-    let maybe_held_through = opened_through.max(since).unwrap_or_default();
+    let count = partitions.keys().len();
     let is_changed = |topic: &&Arc<Topic>| {
         let known = current.topic_by_id(topic.id);
         !known.is_ok_and(|known| Arc::ptr_eq(known, topic))
@@ -71,12 +87,7 @@ pub async fn open(
             config: topic.log_config.clone(),
             internal: topic.is_internal(),
         };
-        let Some(member) = &cluster.member else {
-            return partitions.open(spec).await;
-        };
-        let assignment = assignment(topic, index, me, maybe_held_through);
-        let opened = partitions.open_replica(spec, &member.replication, assignment);
-        opened.await;
+        open_one(spec, topic).await;
     };
     stream::iter(local)
         .for_each_concurrent(OPENED_AT_ONCE, open)
@@ -105,11 +116,8 @@ fn assignment(topic: &Topic, index: i32, me: NodeId, maybe_held_through: Offset)
 pub async fn adopt(cluster: Rc<Cluster>, next: Arc<Metadata>) {
     let partitions = cluster.shard.service::<Partitions>();
     cluster.set_metadata(next.clone());
-    if let Some(member) = &cluster.member {
-        let rate = next.configs.catch_up_rate(cluster.config.node_id);
-        let rate = rate.unwrap_or(member.config.catch_up_bytes_per_second);
-        (member.replication.backlogs).set_rate(rate / cluster.shard.count() as u64);
-    }
+    let rate = next.configs.catch_up_rate(cluster.config.node_id);
+    cluster.mode.set_catch_up_rate(rate, cluster.shard.count());
     let keys = partitions.keys().into_iter();
     let remove = async |key| partitions.remove(key).await;
     stream::iter(keys.filter(|key| !cluster.holds(&next, *key)))

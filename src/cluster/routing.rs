@@ -8,7 +8,7 @@ use futures_util::future::{OptionFuture, join_all};
 
 use super::leaders::no_leader;
 use super::wire::{Request, TransactionStep};
-use super::{Cluster, Topic};
+use super::{Cluster, StepError, Topic};
 use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionKey, Producer, ShardId};
 use crate::partition::{Partition, Partitions};
 use crate::runtime::{Call, within};
@@ -27,15 +27,15 @@ pub struct Scatter<R> {
 }
 
 impl TransactionStep {
-    /// With `epoch`, only under that leadership.
+    /// Only under the leadership of `epoch`.
     pub async fn take(
         self,
         partitions: &Rc<Partitions>,
         key: PartitionKey,
-        epoch: Option<LeaderEpoch>,
+        epoch: LeaderEpoch,
     ) -> Result<(), ApiError> {
         let (partition, producer) = (partitions.get(key)?, self.producer);
-        if epoch.is_some() && epoch != Some(partition.leader_epoch()?) {
+        if epoch != partition.leader_epoch()? {
             return Err(no_leader());
         }
         match self.commit {
@@ -121,7 +121,7 @@ impl Cluster {
         key: PartitionKey,
         producer: Producer,
         coordinator_epoch: i32,
-    ) -> Result<(), ApiError> {
+    ) -> Result<(), StepError> {
         let step = TransactionStep {
             producer,
             coordinator_epoch,
@@ -131,14 +131,13 @@ impl Cluster {
     }
 
     /// Writes the producer's commit or abort record to a partition, wherever it is.
-    /// A partition of a deleted topic gives `UNKNOWN_TOPIC_OR_PARTITION`.
     pub async fn end_transaction(
         self: &Rc<Self>,
         key: PartitionKey,
         producer: Producer,
         commit: bool,
         coordinator_epoch: i32,
-    ) -> Result<(), ApiError> {
+    ) -> Result<(), StepError> {
         let step = TransactionStep {
             producer,
             coordinator_epoch,
@@ -151,18 +150,15 @@ impl Cluster {
         self: &Rc<Self>,
         key: PartitionKey,
         step: TransactionStep,
-    ) -> Result<(), ApiError> {
+    ) -> Result<(), StepError> {
         let metadata = self.metadata();
         let topic = metadata.topic_by_id(key.topic);
-        let topic = topic.map_err(|_| super::unknown_topic(&key.topic.to_string()))?;
-        let slot = topic.placement(key.index)?.slot;
-        if self.member.is_none() {
-            let take = async move |partitions| step.take(&partitions, key, None).await;
-            return self.shard.call(self.shard_of(slot), take).await;
-        }
-        let (leader, lead) = self.leader_of(key).ok_or_else(no_leader)?;
-        self.ask(leader, slot, Request::Transact(key, lead.epoch, step))
-            .await
+        let placement = topic.and_then(|topic| topic.placement(key.index));
+        let slot = placement.map_err(StepError::Unavailable)?.slot;
+        let led = self.leader_of(key);
+        let (leader, lead) = led.ok_or_else(|| StepError::Unavailable(no_leader()))?;
+        let request = Request::Transact(key, lead.epoch, step);
+        Ok(self.ask(leader, slot, request).await?)
     }
 
     /// How many records a consumer at each of these offsets has yet to be given, if that is known.
@@ -170,7 +166,10 @@ impl Cluster {
         let mut counts = self.survivors_here(asked).await;
         let mut by_leader = BTreeMap::<_, Vec<_>>::new();
         for (place, (key, _)) in asked.iter().enumerate() {
-            if let Some((leader, _)) = self.leader_of(*key).filter(|_| counts[place].is_none()) {
+            if let Some((leader, _)) = self.leader_of(*key)
+                && leader != self.config.node_id
+                && counts[place].is_none()
+            {
                 by_leader.entry(leader).or_default().push(place);
             }
         }

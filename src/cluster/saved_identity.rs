@@ -56,6 +56,10 @@ impl SavedIdentity {
         let _turn = self.writing.lock().await;
         let mut identity = self.identity.borrow().clone();
         change(&mut identity);
+        assert!(
+            identity.format >= self.format(),
+            "a directory's format falls"
+        );
         self.file.write(identity.clone()).await?;
         self.identity.replace(identity);
         Ok(())

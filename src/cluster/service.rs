@@ -4,15 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::Context;
 use uuid::Uuid;
 
 use super::calls::Inbox;
-use super::controller::Controller;
-use super::liveness::View;
-use super::saved_identity::{IdentityFile, SavedIdentity};
-use super::{Change, Identity, Layout, Member, Metadata, Planner, Topic, format, formation};
-use crate::model::{ApiError, BrokerConfig, Offset, TopicConfig};
+use super::mode::Mode;
+use super::saved_identity::IdentityFile;
+use super::single::SingleNode;
+use super::{Change, Identity, Layout, Member, Metadata, Planner, Topic, UpdateError};
+use crate::model::{BrokerConfig, TopicConfig};
 use crate::runtime::{AsyncMutex, Shard, Signal};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
@@ -23,8 +22,7 @@ const INTERNAL_PARTITIONS: usize = 16;
 pub struct Cluster {
     pub(super) shard: Rc<Shard>,
     pub(super) config: Arc<BrokerConfig>,
-    /// `None` on a single node.
-    pub(super) member: Option<Member>,
+    pub(super) mode: Rc<dyn Mode>,
     id: RefCell<String>,
     metadata: RefCell<Arc<Metadata>>,
     changed: Signal,
@@ -37,25 +35,35 @@ pub struct Cluster {
 
 impl Cluster {
     /// The shard must have its `Partitions`. No topic is known until [`load`](Self::load) has run.
-    pub fn new(shard: Rc<Shard>, config: Arc<BrokerConfig>, member: Option<Member>) -> Rc<Self> {
-        let cluster = Rc::new(Self {
+    pub fn single(shard: Rc<Shard>, config: Arc<BrokerConfig>) -> Rc<Self> {
+        let mode = Rc::new(SingleNode::new(config.node_id));
+        Self::new(shard, config, mode)
+    }
+
+    /// As [`Self::single`], for a node of a cluster.
+    pub fn of_member(shard: Rc<Shard>, config: Arc<BrokerConfig>, member: Member) -> Rc<Self> {
+        let member = Rc::new(member);
+        shard.provide(member.clone());
+        let cluster = Self::new(shard, config, member.clone());
+        member.peers.deliver_to(Rc::new(Inbox {
+            cluster: cluster.clone(),
+            partitions: cluster.shard.service(),
+        }));
+        cluster
+    }
+
+    fn new(shard: Rc<Shard>, config: Arc<BrokerConfig>, mode: Rc<dyn Mode>) -> Rc<Self> {
+        Rc::new(Self {
             shard,
             config,
-            member,
+            mode,
             id: RefCell::default(),
             metadata: RefCell::default(),
             changed: Signal::default(),
             updating: AsyncMutex::default(),
             producer_ids: Cell::default(),
             refilling: AsyncMutex::default(),
-        });
-        if let Some(Member { peers, .. }) = &cluster.member {
-            peers.deliver_to(Rc::new(Inbox {
-                cluster: cluster.clone(),
-                partitions: cluster.shard.service(),
-            }));
-        }
-        cluster
+        })
     }
 
     /// Reads the metadata log and opens every partition. Runs on shard 0, once each shard has its
@@ -78,16 +86,12 @@ impl Cluster {
             report.gauge("whittle_format_level", help, &[], level.0.into());
             std::future::ready(report)
         });
-        if let Some(member) = &self.member {
-            return formation::join(&self, member, file, identity).await;
-        }
-        let identity = identity.context("no identity")?;
-        self.set_id(identity.cluster_id.clone()).await;
-        self.shard.provide(SavedIdentity::new(file, identity));
-        let controller = Controller::open(self.clone(), None).await?;
-        controller.start_publishing(Offset(0)).await?;
-        format::raise_alone(self).await;
-        Ok(())
+        self.mode.start(&self, file, identity).await
+    }
+
+    /// Hands what this node leads to the others.
+    pub async fn leave(&self) {
+        self.mode.leave(self).await;
     }
 
     /// From the scheduler, so that a simulation replays.
@@ -120,19 +124,9 @@ impl Cluster {
     }
 
     pub(super) fn set_metadata(&self, metadata: Arc<Metadata>) {
-        self.metadata.replace(metadata);
+        let (version, old) = (metadata.version, self.metadata.replace(metadata));
+        assert!(version >= old.version, "a shard is shown older metadata");
         self.changed.notify();
-    }
-
-    pub(super) fn set_view(&self, view: Arc<View>) {
-        if let Some(member) = &self.member {
-            let (old, now) = (member.view.replace(view), self.shard.scheduler().uptime());
-            member
-                .last_live
-                .borrow_mut()
-                .extend(old.live.iter().map(|node| (*node, now)));
-            self.changed.notify();
-        }
     }
 
     /// An [`update`](Self::update) of topics. With `validate_only` nothing is stored.
@@ -140,7 +134,7 @@ impl Cluster {
         self: &Rc<Self>,
         validate_only: bool,
         mut plan: impl FnMut(&Metadata, &mut Planner) -> T,
-    ) -> Result<T, ApiError> {
+    ) -> Result<T, UpdateError> {
         self.update(|metadata| {
             let nodes = self
                 .nodes()
@@ -168,14 +162,15 @@ impl Cluster {
     }
 
     /// One of the broker's own compacted topics, created on first use.
-    pub async fn internal_topic(self: &Rc<Self>, name: &str) -> Result<Arc<Topic>, ApiError> {
+    pub async fn internal_topic(self: &Rc<Self>, name: &str) -> Result<Arc<Topic>, UpdateError> {
         if let Ok(topic) = self.metadata().topic(name) {
             return Ok(topic.clone());
         }
         let mut config = TopicConfig::new();
-        config.set("cleanup.policy", "compact")?;
+        let mut set = |name, value| config.set(name, value).map_err(UpdateError::Refused);
+        set("cleanup.policy", "compact")?;
         // Compaction leaves the open segment alone, and a start reads all of it.
-        config.set("segment.bytes", "8388608")?;
+        set("segment.bytes", "8388608")?;
         let layout = Layout::Spread {
             partitions: Some(self.internal_topic_shape(name)[0] as i32),
             replicas: None,
@@ -186,12 +181,14 @@ impl Cluster {
                 .create(name, layout.clone(), config.clone())
                 .map(drop),
         });
-        created.await??;
-        self.metadata().topic(name).cloned()
+        let topic = created
+            .await?
+            .and_then(|()| self.metadata().topic(name).cloned());
+        topic.map_err(UpdateError::Refused)
     }
 
     /// An id that no producer has had, whatever has crashed since.
-    pub async fn new_producer_id(self: &Rc<Self>) -> Result<i64, ApiError> {
+    pub async fn new_producer_id(self: &Rc<Self>) -> Result<i64, UpdateError> {
         let _turn = self.refilling.lock().await;
         let (mut next, mut end) = self.producer_ids.get();
         if next == end {
@@ -202,6 +199,7 @@ impl Cluster {
             };
             (next, end) = self.store(take_block).await?.1;
         }
+        assert!(next < end, "a producer id lies outside its block");
         self.producer_ids.set((next + 1, end));
         Ok(next)
     }

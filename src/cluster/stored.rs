@@ -8,7 +8,9 @@ use uuid::Uuid;
 
 use super::placement::Move;
 use super::{NodeRecord, Placement, TopicRecord};
-use crate::model::{Endpoint, NodeId, Offset, TopicConfig, TopicId, mirror};
+use crate::model::{
+    ConfigScope, Endpoint, NodeId, Offset, QuotaEntity, QuotaName, TopicConfig, TopicId, mirror,
+};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct StoredTopic {
@@ -50,6 +52,35 @@ struct StoredEndpoint {
     port: u16,
 }
 
+/// Its JSON is a key of the log, so the order of the fields counts too.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum StoredScope {
+    Features,
+    AllBrokers,
+    Broker(NodeId),
+    Group(String),
+    Quota(StoredEntity),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredEntity {
+    user: Option<StoredName>,
+    client_id: Option<StoredName>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum StoredName {
+    Default,
+    Named(String),
+}
+
+mirror!(enum ConfigScope <=> StoredScope {
+    Features, AllBrokers, Broker(node), Group(id), Quota(entity)
+});
+mirror!(QuotaEntity <=> StoredEntity { ; each user, client_id });
+mirror!(enum QuotaName <=> StoredName { Default, Named(name) });
 mirror!(TopicRecord <=> StoredTopic { id, name, version, config; each partitions });
 mirror!(Placement <=> StoredPlacement { slot, replicas, founders, founded_at; each moving });
 mirror!(Move <=> StoredMove { from, holders, version });

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 
 use super::replicas::METADATA_LOG;
 use super::wire::{Request, WireCandidacy};
-use super::{Change, Cluster, Metadata, Topic};
+use super::{Change, Cluster, ElectionError, Metadata, Topic, UpdateError};
 use crate::model::{ApiError, ErrorCode, FormatLevel, NodeId, Offset, PartitionKey};
 use crate::partition::Partitions;
 use crate::replication::Candidacy;
@@ -35,20 +35,20 @@ impl Cluster {
         self: &Rc<Self>,
         topic: &Topic,
         index: i32,
-    ) -> Result<Elected, ApiError> {
+    ) -> Result<Elected, ElectionError> {
         let placement = topic.placement(index)?;
         let replicas = (placement.slot, placement.holders());
         self.elect_survivor(topic.key(index), replicas).await
     }
 
     /// As [`Self::elect_unclean`], for the metadata log. [`Self::skip_lost_metadata`] must follow.
-    pub async fn elect_unclean_controller(self: &Rc<Self>) -> Result<Elected, ApiError> {
+    pub async fn elect_unclean_controller(self: &Rc<Self>) -> Result<Elected, ElectionError> {
         self.elect_survivor(METADATA_LOG, (0, &self.nodes())).await
     }
 
     /// Moves the metadata past the versions and producer ids that its lost end may have used. A node
     /// that returns with that end would take no metadata of a lower version.
-    pub async fn skip_lost_metadata(self: &Rc<Self>) -> Result<(), ApiError> {
+    pub async fn skip_lost_metadata(self: &Rc<Self>) -> Result<(), UpdateError> {
         let skip = |metadata: &Metadata| {
             let next = Change::NextProducerId(metadata.next_producer_id + SKIPPED_PRODUCER_IDS);
             Ok((vec![next; SKIPPED_VERSIONS], ()))
@@ -60,10 +60,9 @@ impl Cluster {
         self: &Rc<Self>,
         key: PartitionKey,
         (slot, holders): (u64, &[NodeId]),
-    ) -> Result<Elected, ApiError> {
-        let not_needed =
-            || ApiError::new(ErrorCode::ElectionNotNeeded, "The partition has a leader");
-        if self.member.is_none() || self.leader_of(key).is_some() {
+    ) -> Result<Elected, ElectionError> {
+        let not_needed = || ElectionError::NotNeeded("The partition has a leader");
+        if self.leader_of(key).is_some() {
             return Err(not_needed());
         }
         self.require_format_level(FormatLevel::SECOND, "An unclean election")?;
@@ -76,19 +75,18 @@ impl Cluster {
             }
             match chosen {
                 Ok(Some(chosen)) => break chosen,
-                Ok(None) => return Err(unavailable("No replica that can be opened is up")),
+                Ok(None) => return Err(ElectionError::NoSurvivor),
                 Err(error) if scheduler.uptime() >= deadline => return Err(error),
                 Err(_) => scheduler.sleep(RETRY).await,
             }
         };
         let seized = self.ask::<bool>(node, slot, Request::Seize(key, term));
         if within(scheduler, ANSWER_TIMEOUT, seized).await == Some(Ok(false)) {
-            return Err(unavailable(format!("Node {node} cannot take the lead now")));
+            return Err(ElectionError::Declined(node));
         }
         let leads = || self.leader_of(key).map(drop);
         if (within(scheduler, PATIENCE, self.changed().until(leads)).await).is_none() {
-            let message = format!("Node {node} was told to take the lead, and may yet do so");
-            return Err(ApiError::new(ErrorCode::RequestTimedOut, message));
+            return Err(ElectionError::Undecided(node));
         }
         let end_offset = best.end_offset;
         Ok(Elected { node, end_offset })
@@ -100,15 +98,13 @@ impl Cluster {
         key: PartitionKey,
         slot: u64,
         holders: &[NodeId],
-    ) -> Result<Vec<(NodeId, Candidacy)>, ApiError> {
+    ) -> Result<Vec<(NodeId, Candidacy)>, ElectionError> {
         let ask = async |&node: &NodeId| {
             let asked = self.ask::<Option<WireCandidacy>>(node, slot, Request::Canvass(key));
             match within(self.shard.scheduler(), ANSWER_TIMEOUT, asked).await {
                 Some(Ok(candidacy)) => Ok(candidacy.map(|it| (node, it.into()))),
                 _ if !self.is_live(node) => Ok(None),
-                _ => Err(unavailable(format!(
-                    "Node {node} is up, and has yet to open its replica"
-                ))),
+                _ => Err(ElectionError::StillOpening(node)),
             }
         };
         let answers = join_all(holders.iter().map(ask)).await.into_iter();
@@ -126,7 +122,9 @@ impl Cluster {
 }
 
 /// The best replica, and the highest term. Fails if these can do without an unclean election.
-fn choose(left: Vec<(NodeId, Candidacy)>) -> Result<Option<(NodeId, Candidacy, u64)>, ApiError> {
+fn choose(
+    left: Vec<(NodeId, Candidacy)>,
+) -> Result<Option<(NodeId, Candidacy, u64)>, ElectionError> {
     let best = left
         .iter()
         .max_by_key(|(_, it)| (it.last_entry, it.has_vote));
@@ -136,16 +134,10 @@ fn choose(left: Vec<(NodeId, Candidacy)>) -> Result<Option<(NodeId, Candidacy, u
     let votes = left.iter().filter(|(_, it)| it.has_vote).count();
     let has_majority = votes >= best.quorum && left.len() > best.voters / 2;
     if has_majority || left.iter().any(|(_, it)| it.has_leader) {
-        return Err(unavailable(
-            "Enough replicas are up to elect a leader that has every record",
-        ));
+        return Err(ElectionError::MajorityIsUp);
     }
     let term = left.iter().map(|(_, it)| it.term).max();
     Ok(Some((node, best, term.unwrap_or(best.term))))
-}
-
-fn unavailable(message: impl Into<String>) -> ApiError {
-    ApiError::new(ErrorCode::EligibleLeadersNotAvailable, message.into())
 }
 
 #[cfg(test)]

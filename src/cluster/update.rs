@@ -1,16 +1,18 @@
 //! Changes the metadata, from any shard of any node.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 
+use super::liveness::View;
 use super::replicas::METADATA_LOG;
 use super::wire::{Request, Submitted};
-use super::{Change, Cluster, Metadata};
-use crate::model::{ApiError, ErrorCode, NodeId, Offset};
+use super::{Change, Cluster, Metadata, UpdateError};
+use crate::model::{ApiError, NodeId, Offset};
 use crate::runtime::within;
 
 /// Long enough for an election or two.
@@ -28,19 +30,10 @@ impl Cluster {
     pub async fn update<T>(
         self: &Rc<Self>,
         plan: impl FnMut(&Metadata) -> Result<(Vec<Change>, T), ApiError>,
-    ) -> Result<T, ApiError> {
+    ) -> Result<T, UpdateError> {
         let (changes, value) = self.store(plan).await?;
-        if let Some(member) = self.member.as_ref().filter(|_| !changes.is_empty()) {
-            let (version, view) = (self.metadata().version, member.view());
-            let synced = join_all(view.live.iter().map(|node| self.sync(*node, version)));
-            within(self.shard.scheduler(), PATIENCE, synced).await;
-            let elected = || self.has_leaders(&changes).then_some(());
-            within(
-                self.shard.scheduler(),
-                FIRST_ELECTION,
-                self.changed().until(elected),
-            )
-            .await;
+        if !changes.is_empty() {
+            self.mode.spread(self, &changes).await;
         }
         Ok(value)
     }
@@ -49,18 +42,23 @@ impl Cluster {
     pub(super) async fn store<T>(
         self: &Rc<Self>,
         mut plan: impl FnMut(&Metadata) -> Result<(Vec<Change>, T), ApiError>,
-    ) -> Result<(Vec<Change>, T), ApiError> {
+    ) -> Result<(Vec<Change>, T), UpdateError> {
         let deadline = self.shard.scheduler().uptime() + PATIENCE;
         let _turn = self.updating.lock().await;
         loop {
             let metadata = self.metadata();
-            let (changes, value) = plan(&metadata)?;
+            let (changes, value) = plan(&metadata).map_err(UpdateError::Refused)?;
             if changes.is_empty() {
                 return Ok((changes, value));
             }
-            let (outcome, was_repeated) = self.submit(metadata.version, &changes, deadline).await?;
+            let records = changes.iter().map(Change::encode);
+            let submit = Request::Submit {
+                version: metadata.version,
+                records: records.map(|(k, v)| (k.into(), v.map(Vec::from))).collect(),
+            };
+            let (outcome, was_repeated) = self.mode.commit(self, submit, deadline).await?;
             let (Submitted::Stored(version) | Submitted::Stale(version)) = outcome;
-            self.catch_up(version).await?;
+            self.mode.catch_up(self, version).await?;
             // The change that came first may be this one, whose answer was lost.
             let is_held = || changes.iter().all(|change| self.metadata().has(change));
             if matches!(outcome, Submitted::Stored(_)) || was_repeated && is_held() {
@@ -68,43 +66,46 @@ impl Cluster {
             }
         }
     }
+}
 
-    /// Also says whether it took more than one attempt.
-    async fn submit(
+/// The steps of an update on a node of a cluster, as [`Mode`](super::mode::Mode) describes them.
+impl Cluster {
+    pub(super) async fn submit_to_leader(
         self: &Rc<Self>,
-        version: Offset,
-        changes: &[Change],
+        submit: Request,
         deadline: Duration,
-    ) -> Result<(Submitted, bool), ApiError> {
-        let records = changes.iter().map(Change::encode);
-        let records = records.map(|(k, v)| (k.into(), v.map(Vec::from))).collect();
-        let (request, scheduler) = (Request::Submit { version, records }, self.shard.scheduler());
-        if self.member.is_none() {
-            return Ok((self.ask(self.config.node_id, 0, request).await?, false));
-        }
-        let mut was_repeated = false;
+    ) -> Result<(Submitted, bool), UpdateError> {
+        let (scheduler, mut was_repeated) = (self.shard.scheduler(), false);
         loop {
             if let Some((leader, _)) = self.leader_of(METADATA_LOG) {
-                match self.ask(leader, 0, request.clone()).await {
+                match self.ask(leader, 0, submit.clone()).await {
                     Ok(outcome) => return Ok((outcome, was_repeated)),
-                    Err(error) if error.code.is_retriable() => was_repeated = true,
-                    Err(error) => return Err(error),
+                    Err(error) if error.is_passing() => was_repeated = true,
+                    Err(error) => return Err(error.into()),
                 }
             }
             if scheduler.uptime() >= deadline {
-                return Err(no_majority());
+                return Err(UpdateError::NoMajority);
             }
             scheduler.sleep(RETRY).await;
         }
     }
 
-    async fn catch_up(self: &Rc<Self>, version: Offset) -> Result<(), ApiError> {
+    pub(super) async fn catch_up_with_leader(
+        self: &Rc<Self>,
+        version: Offset,
+    ) -> Result<(), UpdateError> {
         let synced = self.ask(self.config.node_id, 0, Request::Sync(version));
-        if self.member.is_none() {
-            return synced.await;
-        }
         let synced = within(self.shard.scheduler(), 3 * PATIENCE, synced).await;
-        synced.unwrap_or_else(|| Err(no_majority()))
+        Ok(synced.ok_or(UpdateError::NoMajority)??)
+    }
+
+    pub(super) async fn await_nodes(self: &Rc<Self>, view: Arc<View>, changes: &[Change]) {
+        let (scheduler, version) = (self.shard.scheduler(), self.metadata().version);
+        let synced = join_all(view.live.iter().map(|node| self.sync(*node, version)));
+        within(scheduler, PATIENCE, synced).await;
+        let elected = || self.has_leaders(changes).then_some(());
+        within(scheduler, FIRST_ELECTION, self.changed().until(elected)).await;
     }
 
     async fn sync(self: &Rc<Self>, node: NodeId, version: Offset) {
@@ -135,9 +136,4 @@ impl Cluster {
             new.all(|(index, _)| self.leader_of(topic.key(index)).is_some())
         })
     }
-}
-
-fn no_majority() -> ApiError {
-    let message = "This node cannot reach a majority of the cluster; the change may yet be made";
-    ApiError::new(ErrorCode::RequestTimedOut, message)
 }

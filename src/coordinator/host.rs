@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_lite::future::or;
 use futures_util::FutureExt;
 
-use super::{LeaderTerm, Quota};
+use super::{CoordinatorError, LeaderTerm, Quota};
 use crate::cluster::Cluster;
 use crate::model::{ErrorCode, PartitionKey, PartitionName};
 use crate::partition::Partitions;
@@ -20,6 +20,8 @@ const LOAD_PATIENCE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(1);
 
 pub trait Coordinator: Sized + 'static {
+    type Error: From<CoordinatorError> + Send;
+
     const TOPIC: &str;
     /// What it keeps, in the plural, for messages and metrics.
     const SUBJECT: &str;
@@ -28,10 +30,10 @@ pub trait Coordinator: Sized + 'static {
         term: Rc<LeaderTerm>,
         cluster: Rc<Cluster>,
         quota: Rc<Quota>,
-    ) -> Result<Self, ErrorCode>;
+    ) -> Result<Self, Self::Error>;
 
     /// The work that no request asks for. It is dropped when the term ends.
-    async fn run(self: Rc<Self>) -> Result<(), ErrorCode>;
+    async fn run(self: Rc<Self>) -> Result<(), Self::Error>;
 }
 
 enum Seat<C> {
@@ -74,20 +76,20 @@ impl<C: Coordinator> Host<C> {
     pub async fn ask<T: Send + 'static>(
         shard: &Shard,
         id: &str,
-        work: impl AsyncFnOnce(&Rc<C>, &str) -> Result<T, ErrorCode> + Send + 'static,
-    ) -> Result<T, ErrorCode> {
+        work: impl AsyncFnOnce(&Rc<C>, &str) -> Result<T, C::Error> + Send + 'static,
+    ) -> Result<T, C::Error> {
         let cluster = shard.service::<Cluster>();
         let topic = cluster.internal_topic(C::TOPIC).await;
-        let topic = topic.map_err(|_| ErrorCode::CoordinatorNotAvailable)?;
+        let topic = topic.map_err(|_| CoordinatorError::Unavailable)?;
         let route = cluster.route(&topic, topic.index_for(id));
-        let (to, key) = route.map_err(|_| ErrorCode::NotCoordinator)?;
+        let (to, key) = route.map_err(|_| CoordinatorError::NotHere)?;
         let id = id.to_owned();
         let call = shard.call(to, async move |host: Rc<Self>| {
             let (term, coordinator) = host.seated(key.index).await?;
             let result = term.during(work(&coordinator, &id)).await;
             match term.holds() {
                 true => result,
-                false => Err(ErrorCode::NotCoordinator),
+                false => Err(CoordinatorError::NotHere.into()),
             }
         });
         call.await
@@ -98,16 +100,24 @@ impl<C: Coordinator> Host<C> {
     pub async fn ask_all<T: Send + 'static>(
         shard: &Shard,
         work: impl Fn(&C) -> Vec<T> + Clone + Send + 'static,
-    ) -> Result<Vec<T>, ErrorCode> {
+    ) -> Result<Vec<T>, C::Error> {
+        Self::ask_each(shard, async move |coordinator| work(coordinator)).await
+    }
+
+    /// As [`Self::ask_all`], for work that yields.
+    pub async fn ask_each<T: Send + 'static>(
+        shard: &Shard,
+        work: impl AsyncFn(&C) -> Vec<T> + Clone + Send + 'static,
+    ) -> Result<Vec<T>, C::Error> {
         let gather = async move |host: Rc<Self>| {
             let indexes: Vec<i32> = host.seats.borrow().keys().copied().collect();
             let (mut found, mut pacer) = (Vec::new(), Pacer::new(host.shard.scheduler()));
             for index in indexes {
                 pacer.pace().await;
                 match host.seated(index).await {
-                    Ok((_, coordinator)) => found.extend(work(&coordinator)),
-                    Err(ErrorCode::NotCoordinator) => {}
-                    Err(code) => return Err(code),
+                    Ok((_, coordinator)) => found.extend(work(&coordinator).await),
+                    Err(CoordinatorError::NotHere) => {}
+                    Err(error) => return Err(error),
                 }
             }
             Ok(found)
@@ -125,16 +135,16 @@ impl<C: Coordinator> Host<C> {
         self.seats.borrow().values().filter_map(held).collect()
     }
 
-    async fn seated(&self, index: i32) -> Result<(Rc<LeaderTerm>, Rc<C>), ErrorCode> {
+    async fn seated(&self, index: i32) -> Result<(Rc<LeaderTerm>, Rc<C>), CoordinatorError> {
         let look = || match self.seats.borrow().get(&index) {
             None | Some(Seat::Loading) => None,
             Some(Seat::Held(term, held)) if term.holds() => Some(Ok((term.clone(), held.clone()))),
-            Some(Seat::Held(..) | Seat::Elsewhere) => Some(Err(ErrorCode::NotCoordinator)),
-            Some(Seat::Failed) => Some(Err(ErrorCode::CoordinatorNotAvailable)),
+            Some(Seat::Held(..) | Seat::Elsewhere) => Some(Err(CoordinatorError::NotHere)),
+            Some(Seat::Failed) => Some(Err(CoordinatorError::Unavailable)),
         };
         let overdue = async {
             self.shard.scheduler().sleep(LOAD_PATIENCE).await;
-            Err(ErrorCode::CoordinatorLoadInProgress)
+            Err(CoordinatorError::Loading)
         };
         or(self.seats_changed.until(look), overdue).await
     }
@@ -207,7 +217,7 @@ impl<C: Coordinator> Host<C> {
         }
     }
 
-    async fn hold(&self, index: i32, term: &Rc<LeaderTerm>) -> Result<(), ErrorCode> {
+    async fn hold(&self, index: i32, term: &Rc<LeaderTerm>) -> Result<(), C::Error> {
         self.seat(index, Seat::Loading);
         let load = C::load(term.clone(), self.cluster.clone(), self.quota.clone());
         let coordinator = Rc::new(load.await?);

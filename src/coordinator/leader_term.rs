@@ -12,7 +12,7 @@ use futures_lite::future::or;
 use futures_util::FutureExt;
 use futures_util::future::Shared;
 
-use super::{Now, Unreadable, Write};
+use super::{CoordinatorError, Now, Unreadable, Write};
 use crate::model::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionName, Producer};
 use crate::partition::Partition;
 use crate::record::{BatchHeader, Record};
@@ -21,7 +21,7 @@ use crate::runtime::{Scheduler, Signal};
 /// A request that may add much to the log waits while this much is on its way there.
 const BACKLOG_BYTES: usize = 1 << 20;
 
-type Written = Shared<oneshot::Receiver<Result<(), ErrorCode>>>;
+type Written = Shared<oneshot::Receiver<Result<(), CoordinatorError>>>;
 
 pub struct LeaderTerm {
     name: PartitionName,
@@ -85,18 +85,22 @@ impl LeaderTerm {
     }
 
     /// Runs `work` for as long as the term lasts.
-    pub async fn during<T>(
+    pub async fn during<T, E: From<CoordinatorError>>(
         &self,
-        work: impl Future<Output = Result<T, ErrorCode>>,
-    ) -> Result<T, ErrorCode> {
-        let over = || self.over.get().then_some(Err(ErrorCode::NotCoordinator));
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        let over = || {
+            self.over
+                .get()
+                .then(|| Err(CoordinatorError::NotHere.into()))
+        };
         or(self.ending.until(over), work).await
     }
 
     /// Starts a task that no client can cancel.
     pub fn spawn(self: &Rc<Self>, task: impl Future<Output = ()> + 'static) {
         let this = self.clone();
-        let task = async move { _ = this.during(task.map(Ok)).await };
+        let task = async move { _ = this.during(task.map(Ok::<_, CoordinatorError>)).await };
         self.scheduler.spawn(Box::pin(task));
     }
 
@@ -106,7 +110,7 @@ impl LeaderTerm {
         self: &Rc<Self>,
         records: &[Write],
         transaction: Option<Producer>,
-    ) -> impl Future<Output = Result<(), ErrorCode>> + use<> {
+    ) -> impl Future<Output = Result<(), CoordinatorError>> + use<> {
         let (done, written) = oneshot::channel();
         let written = written.shared();
         if self.holds() {
@@ -124,7 +128,7 @@ impl LeaderTerm {
                 done.send(result).ok();
             }));
         }
-        written.map(|result| result.unwrap_or(Err(ErrorCode::NotCoordinator)))
+        written.map(|result| result.unwrap_or(Err(CoordinatorError::NotHere)))
     }
 
     /// Resolves when every write made so far is durable or has failed.
@@ -149,7 +153,7 @@ impl LeaderTerm {
         &self,
         from: Offset,
         mut visit: impl FnMut(&BatchHeader, Record) -> Result<(), Unreadable>,
-    ) -> Result<Offset, ErrorCode> {
+    ) -> Result<Offset, CoordinatorError> {
         let mut fault = None;
         let scan = self.partition.scan(from, |header, record| {
             let at = record.offset;
@@ -165,7 +169,7 @@ impl LeaderTerm {
                 tracing::error!("the coordinator can't read {}: {cause}", self.name);
             }
             self.end();
-            ErrorCode::CoordinatorNotAvailable
+            CoordinatorError::Unavailable
         })
     }
 
@@ -202,20 +206,17 @@ impl LeaderTerm {
         self.partition.changed().until(deposed).await;
     }
 
-    fn write_failed(&self, error: ApiError) -> ErrorCode {
+    fn write_failed(&self, error: ApiError) -> CoordinatorError {
         // The partition turned a transactional write away, and stored nothing.
-        if matches!(
-            error.code,
-            ErrorCode::InvalidTxnState
-                | ErrorCode::InvalidProducerEpoch
-                | ErrorCode::ProducerFenced
-        ) {
-            return error.code;
+        match error.code {
+            ErrorCode::InvalidTxnState => return CoordinatorError::NotInTransaction,
+            ErrorCode::InvalidProducerEpoch => return CoordinatorError::StaleProducer,
+            _ => {}
         }
         if self.holds() {
             tracing::warn!("the coordinator can't write to {}: {error}", self.name);
         }
         self.end();
-        ErrorCode::NotCoordinator
+        CoordinatorError::NotHere
     }
 }

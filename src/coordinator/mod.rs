@@ -3,6 +3,7 @@
 //! Each partition of an internal topic has one coordinator, on that partition's shard. Its state is
 //! read from the partition, and holds for one leader epoch.
 
+mod error;
 pub mod groups;
 mod host;
 mod leader_term;
@@ -14,9 +15,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+pub use error::CoordinatorError;
 pub use host::{Coordinator, Host};
 pub use leader_term::LeaderTerm;
-pub use quota::{Charge, Quota};
+pub use quota::Quota;
 
 /// One moment on both clocks.
 #[derive(Clone, Copy, Debug, Default)]

@@ -16,7 +16,7 @@ use super::handlers::groups::{group_admin, group_membership, offset_commit, offs
 use super::handlers::own;
 use super::handlers::records::{fetch, log_dirs, log_offsets};
 use super::handlers::security::{acls, users};
-use super::handlers::transactions::{producer_id, transaction_admin, transaction_steps};
+use super::handlers::transactions::{transaction_admin, transaction_steps};
 use super::handlers::turned_off;
 use super::server::session;
 use super::server::transport::Close;
@@ -163,7 +163,7 @@ pub static APIS: &[Api] = &[
     api!(CreateTopics, 2..=7, Prompt, drafted topics::create_topics),
     api!(DeleteTopics, 1..=6, Prompt, topics::delete_topics),
     api!(DeleteRecords, 0..=2, Prompt, log_offsets::delete_records),
-    api!(InitProducerId, 0..=5, Prompt, producer_id::init_producer_id),
+    api!(InitProducerId, 0..=5, Prompt, transaction_steps::init_producer_id),
     api!(OffsetForLeaderEpoch, 2..=4, Prompt, log_offsets::offset_for_leader_epoch),
     // Later versions of these four are for brokers, or for the transactions of KIP-890.
     api!(AddPartitionsToTxn, 0..=3, Prompt, transaction_steps::add_partitions_to_txn),

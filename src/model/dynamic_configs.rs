@@ -3,11 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use rpds::RedBlackTreeMapSync;
-use serde::{Deserialize, Serialize};
-
 use super::settings::{FOREVER, kafka};
 use super::{Kind, NodeId, QuotaEntity, SETTINGS, Setting, TopicConfig};
+use rpds::RedBlackTreeMapSync;
 
 /// What a scope and a value take in memory, besides their text.
 const SCOPE_BYTES: usize = 192;
@@ -26,9 +24,8 @@ pub static THROTTLE_SETTINGS: &[Setting] = &[
         "No effect: a broker has one directory."),
 ];
 
-/// What some values are set on. This is a stored format.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+/// What some values are set on.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ConfigScope {
     Features,
     AllBrokers,

@@ -2,19 +2,16 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use super::{ConfigScope, DynamicConfigs};
 
-/// It names a user, a client id or both. This is a stored format.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+/// It names a user, a client id or both.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct QuotaEntity {
     pub user: Option<QuotaName>,
     pub client_id: Option<QuotaName>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum QuotaName {
     /// Each that has no quota under its own name.
     Default,

@@ -224,7 +224,13 @@ impl Group {
     pub(super) fn step<T>(self: &Rc<Self>, change: impl FnOnce(&mut Core) -> T) -> T {
         let core = &mut *self.core.borrow_mut();
         let before = (core.certain_index(), self.version.get());
+        let term_before = core.raft.term;
         let outcome = change(core);
+        assert!(core.raft.term >= term_before, "a replica's term falls");
+        assert!(
+            core.certain_index() >= before.0,
+            "a committed entry is taken back"
+        );
         if self.is_open() {
             self.note_role(core);
             self.store_entries(core);
@@ -295,6 +301,10 @@ impl Group {
         }
         let keep = LogIndex(unstable.offset).previous();
         if !core.is_cutting && keep < self.log.accepted().index {
+            assert!(
+                keep.0 >= core.raft.raft_log.applied,
+                "an applied entry is cut off"
+            );
             core.is_cutting = true;
             core.raft.mut_store().unwritten = Unwritten::default();
             return self.spawn(self.clone().cut_after(keep));
@@ -366,6 +376,10 @@ impl Group {
         if let Some(lead) = &mut core.lead {
             (lead.followers).retain(|node, _| members.all().any(|it| it == *node));
         }
+        assert!(
+            index >= core.members_index,
+            "older members are put in force"
+        );
         (core.members, core.members_index) = (members, index);
     }
 
@@ -377,6 +391,10 @@ impl Group {
         if !has_news || std::mem::replace(&mut core.is_saving, true) {
             return;
         }
+        assert!(
+            core.saved.is_none_or(|saved| saved.allows(vote)),
+            "a vote is taken back"
+        );
         let (group, is_first) = (self.clone(), core.saved.is_none());
         self.spawn(async move {
             let _turn = group.saving.lock().await;

@@ -102,7 +102,20 @@ impl Group {
 
     /// Appends the frame that follows the log's last, under the [`Self::writing_epoch`].
     pub fn propose(self: &Rc<Self>, frame: &Frame) {
-        self.step(|core| core.propose(frame));
+        self.step(|core| {
+            let (header, term) = (&frame.header, core.lead.as_ref().map(|lead| lead.term));
+            assert_eq!(
+                term.map(epoch_of),
+                Some(header.term),
+                "a replica writes without leading"
+            );
+            let next_index = core.raft.raft_log.last_index() + 1;
+            assert_eq!(
+                header.index.0, next_index,
+                "an entry does not follow the last"
+            );
+            core.propose(frame);
+        });
     }
 
     /// How many voters are in sync, and how many there are. The voters that an unclean election
@@ -283,6 +296,7 @@ impl Group {
             .filter(has_majority)
             .max()
         {
+            assert!(time <= now, "a lease outlasts the promises behind it");
             lead.lease_until = lead.lease_until.max(time + LEASE);
         }
         self.note_lease(lead, now);
@@ -356,6 +370,8 @@ impl Group {
             .members
             .step_towards(&core.assignment, self.host.node, is_in_sync)
         {
+            let changed = core.members.voters_changed_in(&next);
+            assert!(changed <= 1, "two majorities of a group may share no voter");
             self.propose_members(core, &next);
         }
     }

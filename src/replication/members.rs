@@ -53,6 +53,16 @@ impl Members {
         self.voters.iter().chain(&self.learners).copied()
     }
 
+    /// How many voters join or leave.
+    pub(super) fn voters_changed_in(&self, next: &Self) -> usize {
+        let differs = |node: &&NodeId| self.voters.contains(node) != next.voters.contains(node);
+        self.voters
+            .iter()
+            .chain(&next.voters)
+            .filter(differs)
+            .count()
+    }
+
     pub(super) fn conf_state(&self) -> ConfState {
         let ids = |nodes: &[NodeId]| nodes.iter().map(|&node| raft_id(node)).collect();
         ConfState {

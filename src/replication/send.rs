@@ -54,6 +54,13 @@ impl Group {
         let Some(kind) = Kind::of(message.msg_type) else {
             return;
         };
+        if kind == Kind::AppendResponse && !message.reject {
+            let is_durable = message.index <= core.raft.raft_log.persisted;
+            assert!(
+                is_durable && core.is_vote_saved(),
+                "an acknowledgement is ahead of the disk"
+            );
+        }
         let mut note = RaftNote {
             kind,
             term: message.term,

@@ -27,6 +27,13 @@ pub enum Found {
 }
 
 impl Vote {
+    /// Whether `next` keeps what this has promised. A blank replica has promised nothing in its term.
+    pub(super) fn allows(self, next: Self) -> bool {
+        let is_free = self.voted_for == 0 || self.is_blank;
+        next.term > self.term
+            || next.term == self.term && (is_free || next.voted_for == self.voted_for)
+    }
+
     pub(super) fn encode(self) -> Vec<u8> {
         blob::encode(MAGIC, &StoredVote::from(self))
     }

@@ -7,6 +7,7 @@ const LINES_PER_WINDOW: u32 = 20;
 
 /// Allows one kind of log line a few times in each window, on one shard.
 pub struct LogLimiter {
+    window: Duration,
     lines_per_window: u32,
     window_end: Cell<Duration>,
     lines: Cell<u32>,
@@ -24,6 +25,7 @@ impl LogLimiter {
 
     pub fn new(lines_per_window: u32) -> Self {
         Self {
+            window: Self::WINDOW,
             lines_per_window,
             window_end: Cell::default(),
             lines: Cell::default(),
@@ -31,10 +33,18 @@ impl LogLimiter {
         }
     }
 
+    /// For a fault that lasts, whose lines would all say the same.
+    pub fn once_in(window: Duration) -> Self {
+        Self {
+            window,
+            ..Self::new(1)
+        }
+    }
+
     /// If a line may be written, how many were skipped since the last one.
     pub fn admit(&self, uptime: Duration) -> Option<u64> {
         if uptime >= self.window_end.get() {
-            self.window_end.set(uptime + Self::WINDOW);
+            self.window_end.set(uptime + self.window);
             self.lines.set(0);
         }
         if self.lines.get() == self.lines_per_window {

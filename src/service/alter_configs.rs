@@ -58,7 +58,7 @@ impl Service {
     ) -> Vec<Result<(), ApiError>> {
         let checked = asked.map(|asked| {
             let asked = asked?;
-            Ok((self.check_alteration(caller, &asked, validate_only)?, asked))
+            Ok::<_, ApiError>((self.check_alteration(caller, &asked, validate_only)?, asked))
         });
         let checked = caller.collect(checked).await;
         let of_topics = checked

@@ -111,7 +111,7 @@ impl Service {
         let unavailable =
             |error: ApiError| ApiError::new(ErrorCode::CoordinatorNotAvailable, error.message);
         let topic = self.cluster.internal_topic(name).await;
-        let topic = topic.map_err(unavailable)?;
+        let topic = topic.map_err(|error| unavailable(error.into()))?;
         let index = topic.index_for(resource.name());
         Ok(self.cluster.leader(&topic, index).map_err(unavailable)?.0)
     }

@@ -27,6 +27,7 @@ mod replicas;
 mod throttle;
 mod token_keys;
 mod topics;
+mod transactions;
 mod users;
 
 use std::rc::Rc;
@@ -49,6 +50,7 @@ pub use self::throttle::ClientQuotas;
 use self::throttle::Throttle;
 use self::token_keys::KeyReadings;
 pub use self::topics::{NewPartitions, NewTopic, TopicSelector};
+pub use self::transactions::{TransactionFilter, Transactor};
 use crate::cluster::Cluster;
 use crate::model::{ApiError, BrokerConfig, ErrorCode};
 use crate::runtime::{AsyncMutex, Counter, Report, Shard};

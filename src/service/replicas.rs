@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::future::join_all;
 
 use super::{Caller, Service, WAVE};
-use crate::cluster::{Elected, Metadata, Topic};
-use crate::model::{ApiError, ErrorCode, METADATA_TOPIC, NodeId};
+use crate::cluster::{Elected, ElectionError, Metadata, Topic};
+use crate::model::{ApiError, METADATA_TOPIC, NodeId};
 use crate::security::{Operation, Resource};
 
 /// By topic, the indexes of some partitions.
@@ -124,10 +124,10 @@ impl Service {
             let topic = metadata.topic(name)?;
             restored.clone()?;
             if election == Election::Preferred {
-                return self.cluster.elect_preferred(topic, index).await;
+                return Ok(self.cluster.elect_preferred(topic, index).await?);
             }
             let elected = self.cluster.elect_unclean(topic, index).await;
-            self.audit_election(caller, topic.partition_name(index), elected)
+            Ok(self.audit_election(caller, topic.partition_name(index), elected)?)
         };
         let mut outcomes = Vec::new();
         for wave in named.chunks(WAVE) {
@@ -141,9 +141,9 @@ impl Service {
     async fn restore_metadata(&self, caller: &Caller) -> Result<(), ApiError> {
         let elected = self.cluster.elect_unclean_controller().await;
         match self.audit_election(caller, format!("{METADATA_TOPIC}-0"), elected) {
-            Ok(()) => self.cluster.skip_lost_metadata().await,
-            Err(error) if error.code == ErrorCode::ElectionNotNeeded => Ok(()),
-            Err(error) => Err(error),
+            Ok(()) => Ok(self.cluster.skip_lost_metadata().await?),
+            Err(ElectionError::NotNeeded(_)) => Ok(()),
+            Err(error) => Err(error.into()),
         }
     }
 
@@ -152,11 +152,11 @@ impl Service {
         &self,
         caller: &Caller,
         partition: impl ToString,
-        outcome: Result<Elected, ApiError>,
-    ) -> Result<(), ApiError> {
+        outcome: Result<Elected, ElectionError>,
+    ) -> Result<(), ElectionError> {
         let detail = match &outcome {
             Ok(Elected { node, end_offset }) => format!("leader={node} end_offset={end_offset}"),
-            Err(error) if error.code == ErrorCode::RequestTimedOut => error.message.to_string(),
+            Err(error @ ElectionError::Undecided(_)) => error.to_string(),
             Err(_) => return outcome.map(drop),
         };
         self.audit_change(caller, "unclean_election", partition, detail);

@@ -198,7 +198,7 @@ impl Service {
                 let names = present.iter().flatten().map(|it| it.name.to_string());
                 Ok((names.map(Change::DeleteTopic).collect(), present))
             });
-            deleted.await
+            Ok(deleted.await?)
         };
         let outcomes = asked.iter().zip(in_waves(caller, found, delete).await);
         let outcomes = outcomes.map(|(asked, outcome)| {

@@ -102,7 +102,7 @@ impl Service {
         let mut outcomes = Vec::new();
         for wave in edits.chunks(WAVE) {
             let stored = self.cluster.update(|it| plan(it, wave)).await;
-            outcomes.extend(stored.unwrap_or_else(|error| vec![Err(error); wave.len()]));
+            outcomes.extend(stored.unwrap_or_else(|error| vec![Err(error.into()); wave.len()]));
             caller.pace().await;
         }
         for ((user, edits), outcome) in edits.iter().zip(&outcomes) {

@@ -57,6 +57,8 @@ impl Topics for Metadata {
 }
 
 impl Coordinator for GroupCoordinator {
+    type Error = ErrorCode;
+
     const TOPIC: &str = crate::model::OFFSETS_TOPIC;
     const SUBJECT: &str = "groups";
 
@@ -118,7 +120,7 @@ impl GroupCoordinator {
         let (records, _room) = self.change(commit)?;
         let written = self.term.append(&records, transaction);
         drop(records);
-        written.await
+        Ok(written.await?)
     }
 
     /// The positions of the partitions that are `wanted`, or of all that have one.

@@ -13,8 +13,9 @@ use super::group::{Group, Subscriptions};
 use super::member::{Identity, Join, Joined, Sync, Synced, Waiter, answer};
 use super::offsets::{Commit, Offsets};
 use super::records::{GroupValue, Key, OffsetValue};
-use crate::coordinator::{Charge, Now, Quota, Unreadable, Write, decode, encode};
+use crate::coordinator::{Now, Quota, Unreadable, Write, decode, encode};
 use crate::model::{ErrorCode, Excerpt, Offset, PartitionKey, TopicId};
+use crate::runtime::Reservation;
 
 /// How long an empty group without offsets can still be listed and described.
 const EMPTY_GROUP_RETENTION_MS: i64 = 10 * 60 * 1000;
@@ -40,8 +41,8 @@ struct Entry {
     /// The table's count of commits when this group made its last.
     last_commit: u64,
     deadline: Option<Duration>,
-    membership_charge: Charge,
-    offsets_charge: Charge,
+    membership_charge: Reservation,
+    offsets_charge: Reservation,
 }
 
 pub struct Table {
@@ -220,7 +221,7 @@ impl Table {
         request: CommitRequest,
         transactional: bool,
         now: Now,
-    ) -> Result<(Vec<Write>, Charge), ErrorCode> {
+    ) -> Result<(Vec<Write>, Reservation), ErrorCode> {
         let (identity, generation) = (&request.identity, request.generation);
         let (mut growth, mut entry_bytes) = (0, 0);
         match self.entries.get_mut(id) {
@@ -366,7 +367,7 @@ impl Table {
             self.writes.push((encode(&Key::Group(id)), Some(value)));
         }
         let bytes = Entry::bytes(id) + entry.group.size_bytes();
-        entry.membership_charge.set(bytes);
+        entry.membership_charge.resize(bytes);
         entry.deadline = entry.group.deadline();
         self.deadline = self.deadline.into_iter().chain(entry.deadline).min();
     }
@@ -386,7 +387,7 @@ impl Entry {
     fn change_offsets(&mut self, id: &str, change: impl FnOnce(&mut Offsets)) {
         change(&mut self.offsets);
         self.offsets_charge
-            .set(self.offsets.size_bytes() + self.offsets.count() * id.len());
+            .resize(self.offsets.size_bytes() + self.offsets.count() * id.len());
     }
 
     fn expired_offsets(

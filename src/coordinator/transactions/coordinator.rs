@@ -3,8 +3,9 @@
 //! A partition joins a transaction in this log before it admits the producer, and an outcome is in
 //! this log before any partition hears of it. So whatever a crash interrupts can be finished from here.
 
-use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,12 +14,13 @@ use futures_lite::future::or;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
-use super::records;
+use super::slot::Slot;
 use super::transaction::{Init, InitStep, Lapse, Phase, Transaction};
-use crate::cluster::Cluster;
-use crate::coordinator::{Charge, Coordinator, LeaderTerm, Now, Quota};
-use crate::model::{ApiError, ErrorCode, Excerpt, Offset, PartitionKey, Producer};
-use crate::runtime::{AsyncMutex, Pacer};
+use super::{TransactionError, records};
+use crate::cluster::{Cluster, StepError};
+use crate::coordinator::{Coordinator, CoordinatorError, LeaderTerm, Quota};
+use crate::model::{Excerpt, Offset, PartitionKey, Producer};
+use crate::runtime::Pacer;
 
 /// A request that takes longer is told to try again, and its work goes on.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -30,60 +32,25 @@ const SHORTEST_SLEEP: Duration = Duration::from_millis(100);
 const STEPS_AT_ONCE: usize = 256;
 /// How many ids are attended to in one round. After a long outage all may be due.
 const LAPSES_PER_ROUND: usize = 500;
-const ID_BYTES: usize = 1024;
-const PARTITION_BYTES: usize = 2 * size_of::<PartitionKey>();
-/// A transaction of this many partitions is paid for with its id, so a full quota never refuses it.
-const PREPAID_PARTITIONS: usize = 16;
 
 pub struct TransactionCoordinator {
     term: Rc<LeaderTerm>,
     cluster: Rc<Cluster>,
     quota: Rc<Quota>,
-    slots: RefCell<HashMap<Rc<str>, Rc<Slot>>>,
+    slots: RefCell<BTreeMap<Rc<str>, Rc<Slot>>>,
 }
 
-/// One transactional id. Its state changes only while its turn is held.
-struct Slot {
-    id: Rc<str>,
-    turn: AsyncMutex,
-    state: RefCell<Option<Transaction>>,
-    /// When it lapses: the stored time of day, and the uptime that this came to when it was first
-    /// seen. Only the uptime counts, so a step of the clock neither aborts it nor keeps it open.
-    deadline: Cell<Option<(i64, Duration)>>,
-    /// The connection on which the current transaction began.
-    opened_on: Cell<u64>,
-    is_lapsing: Cell<bool>,
-    charge: RefCell<Charge>,
-}
-
-impl Slot {
-    fn bytes(id: &str, partitions: usize) -> usize {
-        ID_BYTES + id.len() + PARTITION_BYTES * partitions.saturating_sub(PREPAID_PARTITIONS)
-    }
-
-    fn get(&self) -> Result<Transaction, ErrorCode> {
-        let state = self.state.borrow().clone();
-        state.ok_or(ErrorCode::InvalidProducerIdMapping)
-    }
-
-    fn due(&self) -> Option<Duration> {
-        self.deadline.get().map(|(_, uptime)| uptime)
-    }
-
-    fn set(&self, state: Option<Transaction>, now: Now) {
-        let deadline = |state: &Transaction| match self.deadline.get() {
-            Some(known @ (due_ms, _)) if due_ms == state.due_ms() => known,
-            _ => (state.due_ms(), now.uptime + state.time_left(now.wall_ms)),
-        };
-        self.deadline.set(state.as_ref().map(deadline));
-        let partitions = state.as_ref().map_or(0, |state| state.partitions.len());
-        let bytes = Self::bytes(&self.id, partitions);
-        self.charge.borrow_mut().set(bytes);
-        self.state.replace(state);
-    }
+/// What a list of transactions says of one.
+pub struct Listing {
+    pub id: String,
+    pub producer_id: i64,
+    pub phase: Phase,
+    pub started_ms: Option<i64>,
 }
 
 impl Coordinator for TransactionCoordinator {
+    type Error = TransactionError;
+
     const TOPIC: &str = crate::model::TRANSACTIONS_TOPIC;
     const SUBJECT: &str = "transactions";
 
@@ -91,7 +58,7 @@ impl Coordinator for TransactionCoordinator {
         term: Rc<LeaderTerm>,
         cluster: Rc<Cluster>,
         quota: Rc<Quota>,
-    ) -> Result<Self, ErrorCode> {
+    ) -> Result<Self, TransactionError> {
         let this = Self {
             term,
             cluster,
@@ -109,7 +76,7 @@ impl Coordinator for TransactionCoordinator {
         Ok(this)
     }
 
-    async fn run(self: Rc<Self>) -> Result<(), ErrorCode> {
+    async fn run(self: Rc<Self>) -> Result<(), TransactionError> {
         loop {
             self.attend_to_lapses();
             self.term.scheduler().sleep(SHORTEST_SLEEP).await;
@@ -120,11 +87,11 @@ impl Coordinator for TransactionCoordinator {
 
 impl TransactionCoordinator {
     /// Gives `id` a new epoch, after aborting the transaction that the last one left open.
-    pub async fn init(self: &Rc<Self>, id: &str, init: Init) -> Result<Producer, ErrorCode> {
+    pub async fn init(self: &Rc<Self>, id: &str, init: Init) -> Result<Producer, TransactionError> {
         init.check(self.cluster.limits().max_transaction_timeout)?;
         let is_known = self.slots.borrow().contains_key(id);
         if !is_known && !self.admits(id, Slot::bytes(id, 0)) {
-            return Err(ErrorCode::PolicyViolation);
+            return Err(TransactionError::NoRoom);
         }
         let work = async move |this: &Self, slot: &Slot| {
             let next = loop {
@@ -135,7 +102,7 @@ impl TransactionCoordinator {
                     InitStep::Bump(next) => break next,
                     InitStep::NewProducerId => {
                         let id = this.cluster.new_producer_id().await;
-                        let id = id.map_err(|_| ErrorCode::CoordinatorNotAvailable)?;
+                        let id = id.map_err(|_| CoordinatorError::Unavailable)?;
                         break Transaction::new(id, init, this.now_ms());
                     }
                 }
@@ -155,35 +122,33 @@ impl TransactionCoordinator {
         producer: Producer,
         (partitions, seen_in): (Vec<PartitionKey>, Offset),
         connection: u64,
-    ) -> Result<(), ErrorCode> {
+    ) -> Result<(), TransactionError> {
         let work = async move |this: &Self, slot: &Slot| {
             let state = slot.get()?;
             if let Some(mut next) = state.add(producer, &partitions, this.now_ms())? {
                 next.topics_seen_in = next.topics_seen_in.max(seen_in.0);
                 let bytes = |state: &Transaction| Slot::bytes(&slot.id, state.partitions.len());
                 if !this.admits(&slot.id, bytes(&next) - bytes(&state)) {
-                    return Err(ErrorCode::PolicyViolation);
+                    return Err(TransactionError::NoRoom);
                 }
                 if state.phase != Phase::Ongoing {
                     slot.opened_on.set(connection);
                 }
                 // Charged now, or others would be admitted to the same room during the write.
-                slot.charge.borrow_mut().set(bytes(&next));
+                slot.charge_for(next.partitions.len());
                 this.store(slot, Some(next)).await?;
             }
             // Also for a repeated request, since the first may have got no further than the log.
             let epoch = this.term.epoch().0;
             let begin = |key| this.cluster.begin_transaction(key, producer, epoch);
             let failures = this.take_step(partitions, seen_in.0, begin).await;
-            match failures.into_iter().next().map(|(_, error)| error) {
-                None => Ok(()),
-                Some(error) if error.code == ErrorCode::TransactionCoordinatorFenced => {
-                    this.term.end();
-                    Err(ErrorCode::NotCoordinator)
-                }
-                Some(error) if error.code.is_retriable() => Err(ErrorCode::ConcurrentTransactions),
-                Some(error) => Err(error.code),
+            let Some((_, error)) = failures.into_iter().next() else {
+                return Ok(());
+            };
+            if error == StepError::StaleCoordinator {
+                this.term.end();
             }
+            Err(TransactionError::Partition(error))
         };
         self.serve(self.known(id)?, work).await
     }
@@ -195,7 +160,7 @@ impl TransactionCoordinator {
         producer: Producer,
         commit: bool,
         connection: u64,
-    ) -> Result<(), ErrorCode> {
+    ) -> Result<(), TransactionError> {
         let work = async move |this: &Self, slot: &Slot| {
             let Some(decided) = slot.get()?.end(producer, commit, this.now_ms())? else {
                 return Ok(());
@@ -203,23 +168,47 @@ impl TransactionCoordinator {
             // The client has moved on to a newer connection, so it meant this for an earlier
             // transaction. Were it still listening here, this error would make it try again.
             if connection < slot.opened_on.get() {
-                return Err(ErrorCode::NotCoordinator);
+                return Err(CoordinatorError::NotHere.into());
             }
             this.decide(slot, decided).await
         };
         self.serve(self.known(id)?, work).await
     }
 
-    pub fn describe(&self, id: &str) -> Result<Transaction, ErrorCode> {
+    pub fn describe(&self, id: &str) -> Result<Transaction, TransactionError> {
         let state = self.known(id).and_then(|slot| slot.get());
-        state.map_err(|_| ErrorCode::TransactionalIdNotFound)
+        state.map_err(|_| TransactionError::UnknownId)
     }
 
     pub fn for_each(&self, mut visit: impl FnMut(&str, &Transaction)) {
         for slot in self.slots.borrow().values() {
-            if let Some(state) = &*slot.state.borrow() {
-                visit(&slot.id, state);
-            }
+            slot.look(|state| visit(&slot.id, state));
+        }
+    }
+
+    /// It yields, so an id that is added or forgotten meanwhile may be left out.
+    pub async fn list(&self) -> Vec<Listing> {
+        let (mut pacer, mut listed) = (Pacer::new(self.term.scheduler()), Vec::new());
+        let mut last = Bound::Unbounded;
+        loop {
+            let range = (last, Bound::Unbounded);
+            let next = self
+                .slots
+                .borrow()
+                .range(range)
+                .next()
+                .map(|it| it.1.clone());
+            let Some(slot) = next else { return listed };
+            listed.extend(slot.look(|state| Listing {
+                id: slot.id.to_string(),
+                producer_id: state.producer.id,
+                phase: state.phase,
+                started_ms: state.started_ms,
+            }));
+            last = Bound::Excluded(slot.id.clone());
+            // Whoever holds a slot keeps it from being forgotten.
+            drop(slot);
+            pacer.pace().await;
         }
     }
 
@@ -227,8 +216,8 @@ impl TransactionCoordinator {
     async fn serve<T: 'static>(
         self: &Rc<Self>,
         slot: Rc<Slot>,
-        work: impl AsyncFnOnce(&Self, &Slot) -> Result<T, ErrorCode> + 'static,
-    ) -> Result<T, ErrorCode> {
+        work: impl AsyncFnOnce(&Self, &Slot) -> Result<T, TransactionError> + 'static,
+    ) -> Result<T, TransactionError> {
         let (mut done, result) = oneshot::channel();
         let this = self.clone();
         self.term.spawn(async move {
@@ -238,13 +227,9 @@ impl TransactionCoordinator {
             }
             this.release(slot);
         });
-        let result = result.map(|result| result.unwrap_or(Err(ErrorCode::NotCoordinator)));
+        let result = result.map(|result| result.unwrap_or(Err(CoordinatorError::NotHere.into())));
         let overdue = self.term.scheduler().sleep(PATIENCE);
-        or(
-            result,
-            overdue.map(|()| Err(ErrorCode::ConcurrentTransactions)),
-        )
-        .await
+        or(result, overdue.map(|()| Err(TransactionError::Busy))).await
     }
 
     fn attend_to_lapses(self: &Rc<Self>) {
@@ -268,7 +253,7 @@ impl TransactionCoordinator {
         }
     }
 
-    async fn lapse(&self, slot: &Slot) -> Result<(), ErrorCode> {
+    async fn lapse(&self, slot: &Slot) -> Result<(), TransactionError> {
         let _turn = slot.turn.lock().await;
         let now = self.term.now();
         let state = slot.get().ok().filter(|_| slot.due() <= Some(now.uptime));
@@ -287,17 +272,20 @@ impl TransactionCoordinator {
         Ok(())
     }
 
-    async fn decide(&self, slot: &Slot, decided: Transaction) -> Result<(), ErrorCode> {
+    async fn decide(&self, slot: &Slot, decided: Transaction) -> Result<(), TransactionError> {
         self.store(slot, Some(decided)).await?;
         self.finish(slot).await
     }
 
     /// Tells every partition the outcome, however long that takes.
-    async fn finish(&self, slot: &Slot) -> Result<(), ErrorCode> {
+    async fn finish(&self, slot: &Slot) -> Result<(), TransactionError> {
         let state = slot.get()?;
-        let commit = state.phase == Phase::Ending { commit: true };
+        let Phase::Ending { commit } = state.phase else {
+            unreachable!("partitions are told of an outcome that is not in the log");
+        };
         self.tell(&slot.id, &state, commit).await?;
         let finished = state.finished(commit, self.now_ms());
+        state.assert_may_become(Some(&finished));
         // Nobody waits for this write. If it is lost, the partitions are told again, which is
         // harmless because the next transaction can't begin before a later write is durable.
         let record = records::write(&slot.id, Some(&finished));
@@ -307,7 +295,12 @@ impl TransactionCoordinator {
         Ok(())
     }
 
-    async fn tell(&self, id: &str, state: &Transaction, commit: bool) -> Result<(), ErrorCode> {
+    async fn tell(
+        &self,
+        id: &str,
+        state: &Transaction,
+        commit: bool,
+    ) -> Result<(), TransactionError> {
         let (cluster, producer, epoch) = (&self.cluster, state.producer, self.term.epoch().0);
         let end = |key| cluster.end_transaction(key, producer, commit, epoch);
         let mut untold = Vec::from_iter(state.partitions.iter().copied());
@@ -315,15 +308,16 @@ impl TransactionCoordinator {
         loop {
             let mut failures = self.take_step(untold, state.topics_seen_in, end).await;
             // A newer epoch can reach a partition only after this outcome has.
-            let outdated = [ErrorCode::InvalidProducerEpoch, ErrorCode::ProducerFenced];
-            failures.retain(|(_, error)| !outdated.contains(&error.code));
+            failures.retain(|(_, error)| *error != StepError::StaleProducer);
             let Some((_, error)) = failures.first() else {
                 return Ok(());
             };
-            let mut codes = failures.iter().map(|(_, error)| error.code);
-            if codes.any(|code| code == ErrorCode::TransactionCoordinatorFenced) {
+            if failures
+                .iter()
+                .any(|it| it.1 == StepError::StaleCoordinator)
+            {
                 self.term.end();
-                return Err(ErrorCode::NotCoordinator);
+                return Err(CoordinatorError::NotHere.into());
             }
             if pause < LAST_RETRY && 2 * pause >= LAST_RETRY {
                 let id = Excerpt(id);
@@ -336,12 +330,12 @@ impl TransactionCoordinator {
     }
 
     /// Tries `step` once on each partition. Gives those that failed, unless their topic is deleted.
-    async fn take_step<F: Future<Output = Result<(), ApiError>>>(
+    async fn take_step<F: Future<Output = Result<(), StepError>>>(
         &self,
         partitions: Vec<PartitionKey>,
         seen_in: i64,
         step: impl Fn(PartitionKey) -> F,
-    ) -> Vec<(PartitionKey, ApiError)> {
+    ) -> Vec<(PartitionKey, StepError)> {
         let steps = partitions.into_iter();
         let mut steps = steps.map(|key| step(key).map(move |result| (key, result)));
         let mut running = FuturesUnordered::from_iter(steps.by_ref().take(STEPS_AT_ONCE));
@@ -357,7 +351,8 @@ impl TransactionCoordinator {
         failures
     }
 
-    async fn store(&self, slot: &Slot, next: Option<Transaction>) -> Result<(), ErrorCode> {
+    async fn store(&self, slot: &Slot, next: Option<Transaction>) -> Result<(), TransactionError> {
+        slot.look(|state| state.assert_may_become(next.as_ref()));
         let record = records::write(&slot.id, next.as_ref());
         self.term.append(&[record], None).await?;
         let is_ending = matches!(&next, Some(next) if matches!(next.phase, Phase::Ending { .. }));
@@ -374,22 +369,14 @@ impl TransactionCoordinator {
         }
     }
 
-    fn known(&self, id: &str) -> Result<Rc<Slot>, ErrorCode> {
+    fn known(&self, id: &str) -> Result<Rc<Slot>, TransactionError> {
         let slot = self.slots.borrow().get(id).cloned();
-        slot.ok_or(ErrorCode::InvalidProducerIdMapping)
+        slot.ok_or(TransactionError::WrongProducer)
     }
 
     fn slot(&self, id: &str) -> Rc<Slot> {
         self.known(id).unwrap_or_else(|_| {
-            let slot = Rc::new(Slot {
-                id: id.into(),
-                turn: AsyncMutex::default(),
-                state: RefCell::default(),
-                deadline: Cell::default(),
-                opened_on: Cell::default(),
-                is_lapsing: Cell::default(),
-                charge: RefCell::new(self.quota.charge(Slot::bytes(id, 0))),
-            });
+            let slot = Slot::new(id, &self.quota);
             let mut slots = self.slots.borrow_mut();
             slots.insert(slot.id.clone(), slot.clone());
             slot
@@ -398,7 +385,7 @@ impl TransactionCoordinator {
 
     /// Forgets a slot without a state, unless another task waits for its turn.
     fn release(&self, slot: Rc<Slot>) {
-        if slot.state.borrow().is_none() && Rc::strong_count(&slot) == 2 {
+        if slot.look(|_| ()).is_none() && Rc::strong_count(&slot) == 2 {
             self.slots.borrow_mut().remove(&slot.id);
         }
     }

@@ -1,7 +1,9 @@
 //! Transactional ids and their transactions, kept in `__transaction_state`.
 
 mod coordinator;
+mod error;
 mod records;
+mod slot;
 #[cfg(test)]
 mod tests;
 mod transaction;
@@ -9,6 +11,8 @@ mod transaction;
 use std::future::ready;
 use std::rc::Rc;
 
+pub use coordinator::Listing;
+pub use error::TransactionError;
 pub use transaction::{Init, Phase, Transaction};
 
 use crate::coordinator::Host;

@@ -1,12 +1,10 @@
 use std::time::Duration;
 
-use ErrorCode::{
-    ConcurrentTransactions, InvalidProducerIdMapping, InvalidTransactionTimeout, InvalidTxnState,
-    ProducerFenced,
-};
+use TransactionError::{Busy, Fenced, InvalidTimeout, WrongPhase, WrongProducer};
 
+use super::TransactionError;
 use super::transaction::{Init, InitStep, Lapse, Phase, Transaction};
-use crate::model::{ErrorCode, PartitionKey, Producer, TopicId};
+use crate::model::{PartitionKey, Producer, TopicId};
 
 const STARTING: Init = Init {
     timeout_ms: 1_000,
@@ -39,7 +37,7 @@ fn ongoing() -> Transaction {
     added.unwrap().unwrap()
 }
 
-fn stored(step: Result<InitStep, ErrorCode>) -> Transaction {
+fn stored(step: Result<InitStep, TransactionError>) -> Transaction {
     match step {
         Ok(InitStep::Abort(next) | InitStep::Bump(next)) => next,
         other => panic!("nothing to store: {other:?}"),
@@ -55,9 +53,9 @@ fn a_timeout_must_be_positive_and_within_the_limit() {
         }
         .check(std::time::Duration::from_secs(900))
     };
-    assert_eq!(check(0), Err(InvalidTransactionTimeout));
+    assert_eq!(check(0), Err(InvalidTimeout));
     assert_eq!(check(900_000), Ok(()));
-    assert_eq!(check(900_001), Err(InvalidTransactionTimeout));
+    assert_eq!(check(900_001), Err(InvalidTimeout));
 }
 
 #[test]
@@ -65,15 +63,12 @@ fn a_new_instance_aborts_the_open_transaction_and_fences_the_old_one() {
     let aborting = stored(ongoing().init(STARTING, 200));
     assert_eq!(aborting.phase, Phase::Ending { commit: false });
     assert_eq!(aborting.producer, epoch(1));
-    assert_eq!(aborting.init(STARTING, 200), Err(ConcurrentTransactions));
+    assert_eq!(aborting.init(STARTING, 200), Err(Busy));
     let next = stored(aborting.finished(false, 200).init(STARTING, 200));
     assert_eq!((next.producer, next.phase), (epoch(2), Phase::Empty));
-    assert_eq!(
-        next.add(epoch(0), &[partition(0)], 300),
-        Err(ProducerFenced)
-    );
-    assert_eq!(next.end(epoch(0), true, 300), Err(ProducerFenced));
-    assert_eq!(next.init(running(epoch(0)), 300), Err(ProducerFenced));
+    assert_eq!(next.add(epoch(0), &[partition(0)], 300), Err(Fenced));
+    assert_eq!(next.end(epoch(0), true, 300), Err(Fenced));
+    assert_eq!(next.init(running(epoch(0)), 300), Err(Fenced));
 }
 
 #[test]
@@ -83,7 +78,7 @@ fn a_zombie_that_asks_for_an_epoch_does_not_abort_its_successor() {
         .add(epoch(1), &[partition(0)], 0)
         .unwrap()
         .unwrap();
-    assert_eq!(open.init(running(epoch(0)), 0), Err(ProducerFenced));
+    assert_eq!(open.init(running(epoch(0)), 0), Err(Fenced));
 }
 
 #[test]
@@ -124,27 +119,24 @@ fn adding_partitions_writes_only_what_is_new_and_keeps_the_deadline() {
         .unwrap();
     assert_eq!((wider.partitions.len(), wider.due_ms()), (2, 1_100));
     let stranger = Producer { id: 8, epoch: 0 };
-    assert_eq!(wider.add(stranger, &[], 500), Err(InvalidProducerIdMapping));
+    assert_eq!(wider.add(stranger, &[], 500), Err(WrongProducer));
 }
 
 #[test]
 fn an_outcome_may_be_repeated_and_never_reversed() {
-    assert_eq!(empty().end(epoch(0), false, 0), Err(InvalidTxnState));
+    assert_eq!(empty().end(epoch(0), false, 0), Err(WrongPhase));
     for commit in [true, false] {
         let ending = ongoing().end(epoch(0), commit, 200).unwrap().unwrap();
-        assert_eq!(
-            ending.end(epoch(0), commit, 200),
-            Err(ConcurrentTransactions)
-        );
-        assert_eq!(ending.end(epoch(0), !commit, 200), Err(InvalidTxnState));
-        assert_eq!(ending.add(epoch(0), &[], 200), Err(ConcurrentTransactions));
+        assert_eq!(ending.end(epoch(0), commit, 200), Err(Busy));
+        assert_eq!(ending.end(epoch(0), !commit, 200), Err(WrongPhase));
+        assert_eq!(ending.add(epoch(0), &[], 200), Err(Busy));
         assert_eq!(
             (ending.time_left(200), ending.lapse(200)),
             (Duration::ZERO, Lapse::Finish)
         );
         let ended = ending.finished(commit, 200);
         assert_eq!(ended.end(epoch(0), commit, 200), Ok(None));
-        assert_eq!(ended.end(epoch(0), !commit, 200), Err(InvalidTxnState));
+        assert_eq!(ended.end(epoch(0), !commit, 200), Err(WrongPhase));
         let next = ended.add(epoch(0), &[partition(1)], 300).unwrap().unwrap();
         assert_eq!(Vec::from_iter(next.partitions), [partition(1)]);
     }
@@ -159,7 +151,7 @@ fn a_transaction_that_times_out_is_aborted_and_its_producer_fenced() {
         panic!("it is due");
     };
     let aborted = aborting.finished(false, 1_100);
-    assert_eq!(aborted.end(epoch(0), true, 1_200), Err(ProducerFenced));
+    assert_eq!(aborted.end(epoch(0), true, 1_200), Err(Fenced));
 }
 
 #[test]
@@ -173,7 +165,7 @@ fn a_producer_that_timed_out_gets_a_new_epoch_unless_another_has_taken_its_place
     assert_eq!((renewed.producer, renewed.phase), (epoch(1), Phase::Empty));
     assert_eq!(renewed.timeout_ms, 5_000);
     let succeeded = stored(aborted.init(STARTING, 1_200));
-    assert_eq!(succeeded.init(again, 1_300), Err(ProducerFenced));
+    assert_eq!(succeeded.init(again, 1_300), Err(Fenced));
 }
 
 #[test]

@@ -5,7 +5,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::model::{ErrorCode, PartitionKey, Producer};
+use super::TransactionError;
+use crate::model::{PartitionKey, Producer};
 
 /// An id that is not used for this long is forgotten.
 const RETENTION_MS: i64 = 7 * 24 * 60 * 60 * 1000;
@@ -93,11 +94,9 @@ impl Phase {
 }
 
 impl Init {
-    pub fn check(&self, max_timeout: Duration) -> Result<(), ErrorCode> {
+    pub fn check(&self, max_timeout: Duration) -> Result<(), TransactionError> {
         let valid = (1..=max_timeout.as_millis() as i64).contains(&self.timeout_ms.into());
-        valid
-            .then_some(())
-            .ok_or(ErrorCode::InvalidTransactionTimeout)
+        valid.then_some(()).ok_or(TransactionError::InvalidTimeout)
     }
 }
 
@@ -110,14 +109,14 @@ impl Transaction {
         Self::empty(producer, init, now_ms)
     }
 
-    pub fn init(&self, init: Init, now_ms: i64) -> Result<InitStep, ErrorCode> {
+    pub fn init(&self, init: Init, now_ms: i64) -> Result<InitStep, TransactionError> {
         let repeats = init.current.is_some() && init.current == self.predecessor;
         if !repeats && init.current.is_some_and(|asker| asker != self.producer) {
-            return Err(ErrorCode::ProducerFenced);
+            return Err(TransactionError::Fenced);
         }
         let is_usable = self.producer.epoch <= LAST_EPOCH;
         Ok(match self.phase {
-            Phase::Ending { .. } => return Err(ErrorCode::ConcurrentTransactions),
+            Phase::Ending { .. } => return Err(TransactionError::Busy),
             // The epoch of the abort has not been given out yet.
             Phase::Ended { commit: false } if repeats && is_usable => {
                 InitStep::Bump(Self::empty(self.producer, init, now_ms))
@@ -135,10 +134,10 @@ impl Transaction {
         producer: Producer,
         partitions: &[PartitionKey],
         now_ms: i64,
-    ) -> Result<Option<Self>, ErrorCode> {
+    ) -> Result<Option<Self>, TransactionError> {
         self.check(producer)?;
         let started_ms = match self.phase {
-            Phase::Ending { .. } => return Err(ErrorCode::ConcurrentTransactions),
+            Phase::Ending { .. } => return Err(TransactionError::Busy),
             Phase::Ongoing if partitions.iter().all(|key| self.partitions.contains(key)) => {
                 return Ok(None);
             }
@@ -157,13 +156,13 @@ impl Transaction {
         producer: Producer,
         commit: bool,
         now_ms: i64,
-    ) -> Result<Option<Self>, ErrorCode> {
+    ) -> Result<Option<Self>, TransactionError> {
         self.check(producer)?;
         match self.phase {
             Phase::Ongoing => Ok(Some(self.moved_to(Phase::Ending { commit }, now_ms))),
             phase if phase == (Phase::Ended { commit }) => Ok(None),
-            phase if phase == (Phase::Ending { commit }) => Err(ErrorCode::ConcurrentTransactions),
-            _ => Err(ErrorCode::InvalidTxnState),
+            phase if phase == (Phase::Ending { commit }) => Err(TransactionError::Busy),
+            _ => Err(TransactionError::WrongPhase),
         }
     }
 
@@ -203,11 +202,31 @@ impl Transaction {
         }
     }
 
-    fn check(&self, producer: Producer) -> Result<(), ErrorCode> {
+    /// Panics unless `next`, where `None` forgets the id, keeps what this state has promised.
+    pub fn assert_may_become(&self, next: Option<&Self>) {
+        let (producer, phase) = (next.map(|it| it.producer), next.map(|it| it.phase));
+        let is_same_producer = producer.is_some_and(|it| it.id == self.producer.id);
+        let is_older = is_same_producer && producer < Some(self.producer);
+        assert!(!is_older, "a producer's epoch falls");
+        match self.phase {
+            Phase::Ongoing => {
+                let goes_on = matches!(phase, Some(Phase::Ongoing | Phase::Ending { .. }));
+                assert!(goes_on && is_same_producer, "a transaction has no outcome");
+                let has_all = next.is_some_and(|it| it.partitions.is_superset(&self.partitions));
+                assert!(has_all, "a transaction loses a partition");
+            }
+            Phase::Ending { commit } => {
+                assert_eq!(phase, Some(Phase::Ended { commit }), "an outcome changes");
+            }
+            Phase::Empty | Phase::Ended { .. } => {}
+        }
+    }
+
+    fn check(&self, producer: Producer) -> Result<(), TransactionError> {
         if producer.id != self.producer.id {
-            Err(ErrorCode::InvalidProducerIdMapping)
+            Err(TransactionError::WrongProducer)
         } else if producer.epoch != self.producer.epoch || producer.epoch > LAST_EPOCH {
-            Err(ErrorCode::ProducerFenced)
+            Err(TransactionError::Fenced)
         } else {
             Ok(())
         }

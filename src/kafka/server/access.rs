@@ -7,7 +7,7 @@ use super::transport::Close;
 use crate::cluster::{Metadata, Topic};
 use crate::kafka::Context;
 use crate::model::ApiError;
-use crate::security::{Operation, Resource, ResourceType};
+use crate::security::{Operation, Resource};
 use crate::service::{Caller, Service};
 
 impl Connection {
@@ -44,10 +44,6 @@ impl Connection {
 impl Context {
     pub fn may(&self, operation: Operation, resource: Resource) -> bool {
         self.service().may(&self.caller, operation, resource)
-    }
-
-    pub fn may_any(&self, operation: Operation, kind: ResourceType) -> bool {
-        self.service().may_any(&self.caller, operation, kind)
     }
 
     pub fn authorize(&self, operation: Operation, resource: Resource) -> Result<(), ApiError> {

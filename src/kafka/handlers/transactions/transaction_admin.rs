@@ -1,6 +1,7 @@
 //! ListTransactions, DescribeTransactions and DescribeProducers.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use kafka_protocol::messages::describe_producers_response::{
     PartitionResponse, ProducerState, TopicResponse,
@@ -14,86 +15,54 @@ use kafka_protocol::messages::{
     DescribeTransactionsResponse, ListTransactionsRequest, ListTransactionsResponse, TopicName,
     TransactionalId,
 };
-use regex_lite::{Regex, RegexBuilder};
 
-use crate::coordinator::transactions::{Phase, Transaction, Transactions};
+use crate::coordinator::transactions::{Listing, Phase, Transaction};
 use crate::kafka::server::transport::Close;
 use crate::kafka::wire::draft::Draft;
 use crate::kafka::{Context, text};
-use crate::model::{ErrorCode, PartitionKey};
 use crate::partition::ProducerSummary;
-use crate::security::{Operation, Resource};
-
-/// Matching takes time in proportion to this, for each byte of each id.
-const MAX_PATTERN_BYTES: usize = 16 << 10;
+use crate::service::TransactionFilter;
 
 pub async fn list_transactions(
     context: &Context,
     request: ListTransactionsRequest,
     draft: &mut Draft<'_>,
 ) -> Result<(), Close> {
-    let states = request.state_filters.iter();
-    let unknown = states.filter(|state| !Phase::NAMES.contains(&state.as_str()));
-    let outcome = list(context, &request).await;
-    let response = ListTransactionsResponse::default()
-        .with_error_code(context.code(&outcome))
-        .with_unknown_state_filters(unknown.cloned().collect());
-    let response = |rows| response.clone().with_transaction_states(rows);
-    draft
-        .list(response, outcome.unwrap_or_default().into_iter())
-        .await
-}
-
-async fn list(
-    context: &Context,
-    request: &ListTransactionsRequest,
-) -> Result<Vec<Listed>, ErrorCode> {
-    let pattern = request.transactional_id_pattern.as_deref();
-    let pattern = pattern.filter(|pattern| !pattern.is_empty());
-    let pattern = pattern.map(whole_id_pattern).transpose()?;
-    let is_asked = |name: &&str| request.state_filters.iter().any(|state| state == *name);
-    let states: Vec<_> = Phase::NAMES.into_iter().filter(is_asked).collect();
-    context.pace().await;
-    let producers: HashSet<i64> = request.producer_id_filters.iter().map(|id| id.0).collect();
-    let all = Transactions::ask_all(context.shard(), |at| {
-        let mut found = Vec::new();
-        at.for_each(|id, t| found.push((id.to_owned(), t.producer.id, t.phase, t.started_ms)));
-        found
-    });
-    let now_ms = context.shard().scheduler().now_ms();
-    let mut listed = Vec::new();
-    for (id, producer, phase, started_ms) in all.await? {
-        let age_ms = now_ms.saturating_sub(started_ms.unwrap_or(-1));
-        if (request.state_filters.is_empty() || states.contains(&phase.name()))
-            && (producers.is_empty() || producers.contains(&producer))
-            && (request.duration_filter < 0 || age_ms > request.duration_filter)
-            && context.may(Operation::Describe, Resource::TransactionalId(&id))
-            && pattern.as_ref().is_none_or(|pattern| pattern.is_match(&id))
-        {
-            let row = Listed::default()
-                .with_transactional_id(TransactionalId(id.into()))
-                .with_producer_id(producer.into())
-                .with_transaction_state(phase.name().into());
-            listed.push(row);
+    let (mut phases, mut unknown) = (Vec::new(), Vec::new());
+    for state in &request.state_filters {
+        match Phase::NAMES.into_iter().find(|name| state == *name) {
+            Some(name) if phases.contains(&name) => {}
+            Some(name) => phases.push(name),
+            None => unknown.push(state.clone()),
         }
         context.pace().await;
     }
-    Ok(listed)
-}
-
-fn whole_id_pattern(pattern: &str) -> Result<Regex, ErrorCode> {
-    let build = |pattern: &str| {
-        let built = RegexBuilder::new(pattern)
-            .size_limit(MAX_PATTERN_BYTES)
-            .build();
-        built.map_err(|_| ErrorCode::InvalidRegularExpression)
-    };
-    if pattern.len() > MAX_PATTERN_BYTES {
-        return Err(ErrorCode::InvalidRegularExpression);
+    let mut producer_ids = HashSet::with_capacity(request.producer_id_filters.len());
+    for id in &request.producer_id_filters {
+        producer_ids.insert(id.0);
+        context.pace().await;
     }
-    // It must be valid by itself, or the brackets around it could pair with its own.
-    build(pattern)?;
-    build(&format!("^(?:{pattern})$"))
+    let pattern = request.transactional_id_pattern.as_deref();
+    let filter = TransactionFilter {
+        phases: Some(phases).filter(|_| !request.state_filters.is_empty()),
+        producer_ids: Some(producer_ids).filter(|ids| !ids.is_empty()),
+        older_than_ms: Some(request.duration_filter).filter(|ms| *ms >= 0),
+        pattern: pattern.filter(|pattern| !pattern.is_empty()),
+    };
+    let service = context.service();
+    let outcome = service.list_transactions(&context.caller, filter).await;
+    let response = ListTransactionsResponse::default()
+        .with_error_code(context.status(&outcome).0)
+        .with_unknown_state_filters(unknown);
+    let response = |rows| response.clone().with_transaction_states(rows);
+    let row = |listing: Listing| {
+        Listed::default()
+            .with_transactional_id(TransactionalId(listing.id.into()))
+            .with_producer_id(listing.producer_id.into())
+            .with_transaction_state(listing.phase.name().into())
+    };
+    let rows = outcome.unwrap_or_default().into_iter().map(row);
+    draft.list(response, rows).await
 }
 
 pub async fn describe_transactions(
@@ -106,13 +75,10 @@ pub async fn describe_transactions(
         .open(request.transactional_ids.len(), response)
         .await?;
     for id in &request.transactional_ids {
-        let outcome = async {
-            context.admit(Operation::Describe, Resource::TransactionalId(id))?;
-            Transactions::ask(context.shard(), id, async |at, id| at.describe(id)).await
-        };
+        let outcome = context.service().describe_transaction(&context.caller, id);
         let described = match outcome.await {
-            Ok(transaction) => describe(context, transaction),
-            refusal => Described::default().with_error_code(context.code(&refusal)),
+            Ok((transaction, topics)) => describe(&transaction, topics),
+            Err(error) => Described::default().with_error_code(context.refuse(&error)),
         };
         draft
             .push(&described.with_transactional_id(id.clone()))
@@ -121,17 +87,11 @@ pub async fn describe_transactions(
     draft.close(rest).await
 }
 
-fn describe(context: &Context, transaction: Transaction) -> Described {
-    let metadata = context.cluster().metadata();
-    let partitions: Vec<PartitionKey> = transaction.partitions.into_iter().collect();
-    let runs = partitions.chunk_by(|a, b| a.topic == b.topic);
-    let topics = runs.filter_map(|run| {
-        let name = &metadata.topic_by_id(run[0].topic).ok()?.name;
-        let topic = TopicData::default()
-            .with_topic(TopicName(text(name)))
-            .with_partitions(run.iter().map(|key| key.index).collect());
-        let is_visible = context.may(Operation::Describe, Resource::Topic(name));
-        is_visible.then_some(topic)
+fn describe(transaction: &Transaction, topics: Vec<(Arc<str>, Vec<i32>)>) -> Described {
+    let topics = topics.into_iter().map(|(name, indexes)| {
+        TopicData::default()
+            .with_topic(TopicName(text(&name)))
+            .with_partitions(indexes)
     });
     Described::default()
         .with_transaction_state(transaction.phase.name().into())
@@ -147,23 +107,19 @@ pub async fn describe_producers(
     request: DescribeProducersRequest,
     draft: &mut Draft<'_>,
 ) -> Result<(), Close> {
-    let (cluster, metadata) = (context.cluster(), context.cluster().metadata());
+    let (service, metadata) = (context.service(), context.cluster().metadata());
     let response = |topics| DescribeProducersResponse::default().with_topics(topics);
     let after_topics = draft.open(request.topics.len(), response).await?;
     for asked in request.topics {
-        let topic = context.topic(&metadata, Operation::Read, &asked.name);
+        let topic = service.topic_of_producers(&context.caller, &metadata, &asked.name);
         let response = TopicResponse::default().with_name(asked.name);
         let response = |partitions| response.clone().with_partitions(partitions);
         let after_partitions = draft.open(asked.partition_indexes.len(), response).await?;
-        // One at a time, since any one may have most of the broker's producers.
         for index in asked.partition_indexes {
-            let job = topic
-                .clone()
-                .and_then(|it| Ok((cluster.route(it, index)?, ())));
-            let scatter = cluster.scatter([job], |partition, ()| async move {
-                partition.leader_epoch().map(|_| partition.producers())
-            });
-            let outcome = scatter.gather().await.remove(0);
+            let outcome = match &topic {
+                Ok(topic) => service.describe_producers(topic, index).await,
+                Err(error) => Err(error.clone()),
+            };
             let (code, message) = context.status(&outcome);
             let response = PartitionResponse::default()
                 .with_partition_index(index)

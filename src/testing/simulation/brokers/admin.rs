@@ -8,7 +8,7 @@ use super::broker::Node;
 use super::client::{Addressee, Client};
 use super::pipeline::{DATA, PARTITIONS};
 use crate::cluster::{Change, Layout, Metadata, Topic};
-use crate::model::{ErrorCode, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, TopicConfig, TopicId};
+use crate::model::{ApiError, ErrorCode, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, TopicConfig, TopicId};
 use crate::testing::simulation::journal::note;
 use crate::testing::simulation::script::pick;
 
@@ -85,7 +85,11 @@ async fn put(
             Ok(topic) => planner.configure(topic, config.clone()),
             Err(_) => (planner.create(name, layout.clone(), config.clone())).map(drop),
         });
-        planned.await.flatten().map_err(|error| error.code)?;
+        planned
+            .await
+            .map_err(ApiError::from)
+            .flatten()
+            .map_err(|error| error.code)?;
         Ok::<_, ErrorCode>(cluster.metadata())
     };
     let metadata = client.ask(Addressee::Any, put).await;
@@ -96,7 +100,7 @@ async fn delete(client: &mut Client, name: &'static str) -> Arc<Metadata> {
     let delete = async move |node: Rc<Node>| {
         let plan = |_: &Metadata| Ok((vec![Change::DeleteTopic(name.into())], ()));
         let deleted = node.cluster.update(plan).await;
-        deleted.map_err(|error| error.code)?;
+        deleted.map_err(|error| ApiError::from(error).code)?;
         Ok::<_, ErrorCode>(node.cluster.metadata())
     };
     let metadata = client.ask(Addressee::Any, delete).await;

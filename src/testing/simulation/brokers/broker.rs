@@ -111,7 +111,10 @@ impl Broker {
             let line = Line::connect(&self.site, self.id, &self.machine, formats);
             Member::over(line, &shard, (self.id, config))
         });
-        let cluster = Cluster::new(shard.clone(), self.config.clone(), member);
+        let cluster = match member {
+            None => Cluster::single(shard.clone(), self.config.clone()),
+            Some(member) => Cluster::of_member(shard.clone(), self.config.clone(), member),
+        };
         shard.provide(cluster.clone());
         groups::start(&shard, COORDINATOR_BYTES);
         transactions::start(&shard, COORDINATOR_BYTES);

@@ -38,7 +38,7 @@ pub async fn run(client: &mut Client) {
     while client.goes_on().await {
         let new_id = async |node: Rc<Node>| {
             let id = node.cluster.new_producer_id().await;
-            id.map_err(|error| error.code)
+            id.map_err(|error| ApiError::from(error).code)
         };
         let id = client.ask(Addressee::Any, new_id).await;
         let id = id.expect("a producer id is given");

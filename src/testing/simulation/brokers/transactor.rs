@@ -8,12 +8,11 @@ use super::broker::Node;
 use super::client::{Addressee, Client};
 use super::offsets;
 use super::pipeline::{PARTITIONS, Stream, data_key, ids_of, make_batches};
-use crate::coordinator::transactions::{Init, Transactions};
-use crate::model::{ErrorCode, OFFSETS_TOPIC, Producer, TRANSACTIONS_TOPIC};
+use crate::coordinator::transactions::{Init, TransactionError, Transactions};
+use crate::model::{ApiError, ErrorCode, OFFSETS_TOPIC, Producer, TRANSACTIONS_TOPIC};
 use crate::testing::simulation::journal::note;
 
-/// Each is also the name of its group. They have different coordinators, since one goes through
-/// its ids in an order that no seed decides.
+/// Each is also the name of its group.
 pub const IDS: [&str; 2] = ["t0", "t1"];
 const TIMEOUT: Duration = Duration::from_secs(6);
 
@@ -57,11 +56,16 @@ async fn init(client: &mut Client, id: &'static str) -> Producer {
         current: None,
     };
     let ask = async move |node: Rc<Node>| {
-        Transactions::ask(&node.shard, id, async move |at, id| at.init(id, init).await).await
+        let asked = Transactions::ask(&node.shard, id, async move |at, id| at.init(id, init).await);
+        asked.await.map_err(code)
     };
     let coordinator = Addressee::Coordinator(TRANSACTIONS_TOPIC, id);
     let producer = client.ask(coordinator, ask).await;
     producer.expect("a transactional producer can start")
+}
+
+fn code(error: TransactionError) -> ErrorCode {
+    ApiError::from(error).code
 }
 
 impl Transactor<'_> {
@@ -127,7 +131,7 @@ impl Transactor<'_> {
             let asked = Transactions::ask(&node.shard, id, async move |at, id| {
                 at.add(id, producer, partitions, connection).await
             });
-            asked.await
+            asked.await.map_err(code)
         };
         self.client.ask(self.coordinator(), add).await
     }
@@ -138,7 +142,7 @@ impl Transactor<'_> {
             let asked = Transactions::ask(&node.shard, id, async move |at, id| {
                 at.end(id, producer, commit, connection).await
             });
-            asked.await
+            asked.await.map_err(code)
         };
         self.client.ask(self.coordinator(), end).await
     }
