@@ -25,7 +25,7 @@ struct Previous(OsString);
 
 impl Previous {
     fn find() -> Option<Self> {
-        let binary = std::env::var_os("WHITTLE_PREVIOUS");
+        let binary = std::env::var_os("WHITTLE_PREVIOUS").filter(|path| !path.is_empty());
         if binary.is_none() {
             // Unlike `eprintln!`, this is shown for a test that passes.
             let note = "skipped an upgrade test: WHITTLE_PREVIOUS names no earlier whittle binary";
