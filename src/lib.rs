@@ -21,7 +21,7 @@ mod runtime;
 mod security;
 mod service;
 mod storage;
-#[cfg(test)]
+#[cfg(any(test, feature = "internals"))]
 mod testing;
 mod tls;
 mod tools;
@@ -34,7 +34,5 @@ pub use runtime::Allocator;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::kafka::fuzz::request;
-    pub use crate::partition::fuzz::benches;
-    pub use crate::partition::fuzz::{BATCH, CHECKPOINT, ENVELOPE, FRAMES, MARKERS, RULES, Target};
+    pub use crate::testing::fuzz::*;
 }

@@ -101,7 +101,7 @@ impl Cluster {
             }
             Request::Seize(key, term) => {
                 let partition = shard.service::<Partitions>().get(key);
-                encode(partition.map(|partition| partition.seize_lead(term)))
+                encode(partition.map(|it| it.seize_lead(term)).map_err(Into::into))
             }
         }
     }

@@ -38,18 +38,12 @@ impl TransactionStep {
         if epoch != partition.leader_epoch()? {
             return Err(no_leader());
         }
+        let epoch = self.coordinator_epoch;
         match self.commit {
-            None => {
-                partition
-                    .begin_transaction(producer, self.coordinator_epoch)
-                    .await
-            }
-            Some(commit) => {
-                partition
-                    .end_transaction(producer, commit, self.coordinator_epoch)
-                    .await
-            }
+            None => partition.begin_transaction(producer, epoch).await?,
+            Some(commit) => partition.end_transaction(producer, commit, epoch).await?,
         }
+        Ok(())
     }
 }
 
@@ -201,9 +195,8 @@ impl Cluster {
             ))
         });
         let counts = self.scatter(jobs, |partition, offset| async move {
-            partition
-                .leader_epoch()
-                .map(|_| partition.survivors_from(offset))
+            partition.leader_epoch()?;
+            Ok(partition.survivors_from(offset))
         });
         counts.gather().await.into_iter().map(Result::ok).collect()
     }

@@ -9,7 +9,7 @@ use super::replicas::METADATA_LOG;
 use super::wire::{Request, WireCandidacy};
 use super::{Change, Cluster, ElectionError, Metadata, Topic, UpdateError};
 use crate::model::{ApiError, ErrorCode, FormatLevel, NodeId, Offset, PartitionKey};
-use crate::partition::Partitions;
+use crate::partition::{Partitions, Unavailable};
 use crate::replication::Candidacy;
 use crate::runtime::within;
 
@@ -115,8 +115,8 @@ impl Cluster {
     pub(super) fn candidacy(&self, key: PartitionKey) -> Result<Option<Candidacy>, ApiError> {
         let partition = self.shard.service::<Partitions>().get(key);
         match partition.and_then(|it| it.check_alive().map(|()| it.candidacy())) {
-            Err(error) if error.code == ErrorCode::KafkaStorageError => Ok(None),
-            candidacy => candidacy,
+            Err(Unavailable::Storage(_)) => Ok(None),
+            candidacy => Ok(candidacy?),
         }
     }
 }

@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use super::{CoordinatorError, LeaderTerm, Quota};
 use crate::cluster::Cluster;
 use crate::model::{ErrorCode, PartitionKey, PartitionName};
-use crate::partition::Partitions;
+use crate::partition::{Partitions, Unavailable};
 use crate::runtime::{Pacer, Report, Shard, Signal};
 
 /// Most loads take milliseconds, so a request waits this long before it is told to come back.
@@ -177,7 +177,7 @@ impl<C: Coordinator> Host<C> {
             let (epoch, partition) = match led {
                 Ok(led) => led,
                 Err(error) => {
-                    let failed = error.code == ErrorCode::KafkaStorageError;
+                    let failed = matches!(error, Unavailable::Storage(_));
                     self.seat(
                         key.index,
                         if failed {

@@ -124,7 +124,9 @@ impl LeaderTerm {
                 let result = append.await;
                 this.unwritten_bytes.update(|sum| sum - bytes);
                 earlier.await;
-                let result = result.map(drop).map_err(|error| this.write_failed(error));
+                let result = result
+                    .map(drop)
+                    .map_err(|error| this.write_failed(error.into()));
                 done.send(result).ok();
             }));
         }

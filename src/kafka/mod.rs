@@ -2,12 +2,10 @@
 //!
 //! `api.rs` has the table of what is served. A handler runs on its connection's shard.
 
-mod api;
-#[cfg(any(test, feature = "internals"))]
-pub mod fuzz;
+pub mod api;
 mod handlers;
 mod server;
-mod wire;
+pub mod wire;
 
 pub use server::listener::accept;
 pub use server::memory::NetworkMemory;

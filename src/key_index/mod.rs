@@ -19,7 +19,7 @@ pub use run::RunInfo;
 use run::{Run, RunWriter};
 
 use crate::lifetime::{Digest, KeyEntry, KeyTable, Liveness, Slot};
-use crate::runtime::{AsyncMutex, Pacer};
+use crate::runtime::Pacer;
 use crate::storage::{Log, StorageError};
 
 /// The index of a replica that has just caught up counts as damaged, for this cause.
@@ -27,6 +27,15 @@ pub const NOT_YET_MADE: &str = "its checkpoint lists no key index";
 const READS_AT_ONCE: usize = 32;
 /// Of one digest, in a lookup.
 const MAX_FULL_PAGES: u64 = 4;
+
+/// Whether the damage is to a key index, and so loses nothing.
+pub fn is_own_damage(error: &StorageError) -> bool {
+    let StorageError::Damaged { path, cause, .. } = error else {
+        return false;
+    };
+    let name = path.file_name().and_then(|name| name.to_str());
+    *cause == NOT_YET_MADE || name.and_then(run::parse_file_name).is_some()
+}
 
 /// Lives on the partition's shard. Lookups, one new run and one merge may be under way at once.
 pub struct KeyIndex {
@@ -42,8 +51,6 @@ pub struct KeyIndex {
     state_bytes: Cell<usize>,
     /// Found at start-up or by a merge. No lookup is answered until the index is made again.
     damage: RefCell<Option<StorageError>>,
-    /// Held from taking entries out of the table until they are in a run.
-    pub saving: AsyncMutex,
 }
 
 impl KeyIndex {
@@ -67,7 +74,6 @@ impl KeyIndex {
             table_bytes: Cell::new(0),
             state_bytes: Cell::new(0),
             damage,
-            saving: AsyncMutex::default(),
         };
         let is_stray = |number: &u64| listed.iter().all(|info| info.number != *number);
         index.remove(found.filter(is_stray).collect()).await?;
@@ -206,9 +212,8 @@ impl KeyIndex {
         run.map(|run| run.map(Rc::new))
     }
 
-    /// Forgets every entry.
-    pub async fn clear(&self) {
-        let _saving = self.saving.lock().await;
+    /// Forgets every entry. No new run may be under way.
+    pub fn clear(&self) {
         let numbers = self.runs.take().into_iter().map(|run| run.info.number);
         self.retired.borrow_mut().extend(numbers);
         self.damage.take();

@@ -2,7 +2,6 @@
 
 use std::hash::Hasher;
 
-use serde::{Deserialize, Serialize};
 use siphasher::sip128::{Hasher128, SipHasher13};
 
 /// 128 bits of a keyed hash. Without the seed nobody can aim two keys at one digest.
@@ -31,7 +30,7 @@ impl Digest {
 }
 
 /// Random for each partition, and kept with its key index.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct DigestSeed(pub u64, pub u64);
 
 impl DigestSeed {

@@ -72,45 +72,24 @@ impl Keyed {
 }
 
 /// What the key index lists besides the groups of a rule. Each is set for good by an entry of the log.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-#[serde(try_from = "u8", into = "u8")]
-struct Listing {
+#[derive(Clone, Copy, Default)]
+pub(super) struct Listing {
     /// Whether a key marker has ever arrived.
-    key_markers: bool,
+    pub key_markers: bool,
     /// Whether aborted records end with their key's earlier ones, as they do from format level 2 on.
-    aborted: bool,
+    pub aborted: bool,
 }
 
-impl From<Listing> for u8 {
-    fn from(listing: Listing) -> Self {
-        Self::from(listing.key_markers) | Self::from(listing.aborted) << 1
-    }
-}
-
-impl TryFrom<u8> for Listing {
-    type Error = &'static str;
-
-    fn try_from(bits: u8) -> Result<Self, Self::Error> {
-        let (key_markers, aborted) = (bits & 1 != 0, bits & 2 != 0);
-        (bits < 4)
-            .then_some(Self {
-                key_markers,
-                aborted,
-            })
-            .ok_or("unknown bits")
-    }
-}
-
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default)]
 pub struct Lifetimes {
     pub(super) liveness: Liveness,
     /// A consumer below this has missed records that nothing replaced, and must be told.
-    floor: Offset,
+    pub(super) floor: Offset,
     /// Live commit and abort records, which markers and rules pass over.
     pub(super) control: OffsetSet,
     pub(super) rules: Option<Rules>,
-    listing: Listing,
-    seed: DigestSeed,
+    pub(super) listing: Listing,
+    pub(super) seed: DigestSeed,
     /// Records that a count has pushed out, and that wait for the lag to pass.
     pub(super) doomed: OffsetSet,
     /// Records below this are older than the lag.
@@ -118,8 +97,7 @@ pub struct Lifetimes {
     /// Tombstones that have done their work, and wait for `delete.retention.ms`.
     pub(super) tombstones: OffsetSet,
     /// When Kafka's compaction reached which offset, oldest first.
-    cleanings: VecDeque<(i64, Offset)>,
-    #[serde(skip)]
+    pub(super) cleanings: VecDeque<(i64, Offset)>,
     pub keys: KeyTable,
 }
 

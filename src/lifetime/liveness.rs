@@ -4,8 +4,6 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 use super::OffsetSet;
 use crate::model::Offset;
 
@@ -61,17 +59,29 @@ pub enum Verdict {
     Rewrite,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Liveness {
     log_start: Offset,
     /// Holds nothing below the log start.
     ended: OffsetSet,
     /// Since they were last taken.
-    #[serde(skip)]
     counts: EndedCounts,
 }
 
 impl Liveness {
+    pub(super) fn new(log_start: Offset, ended: OffsetSet) -> Self {
+        let counts = EndedCounts::default();
+        Self {
+            log_start,
+            ended,
+            counts,
+        }
+    }
+
+    pub(super) fn ended(&self) -> &OffsetSet {
+        &self.ended
+    }
+
     pub fn log_start(&self) -> Offset {
         self.log_start
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{ApiError, ErrorCode, Offset, PartitionName};
+use crate::model::{Offset, PartitionName};
 use crate::record::Record;
 
 const PREFIX: &[u8] = b"whittle.";
@@ -39,6 +39,16 @@ pub(super) enum Place {
     At(Offset),
     /// The carrier's own offset.
     Own,
+}
+
+/// Why a record's `whittle.*` header refuses its batch.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct HeaderError {
+    /// It names the header, and what came from the client is escaped.
+    pub message: String,
+    /// Counted from 0 within its batch.
+    pub record: u32,
 }
 
 /// Where a batch is about to land.
@@ -79,7 +89,7 @@ impl Marker {
         index: u32,
         scope: &MarkerScope,
         markers: &mut Vec<Self>,
-    ) -> Result<(), ApiError> {
+    ) -> Result<(), HeaderError> {
         let mut repeats = 0;
         for (name, value) in record.headers().filter(|(name, _)| is_marker_header(name)) {
             let known = HEADERS.into_iter();
@@ -112,7 +122,7 @@ impl Marker {
     }
 
     /// Checks what depends on where the batch lands.
-    pub fn check(&self, base_offset: Offset, name: &PartitionName) -> Result<(), ApiError> {
+    pub fn check(&self, base_offset: Offset, name: &PartitionName) -> Result<(), HeaderError> {
         let own = base_offset + i64::from(self.record);
         let (first, last) = match self.action {
             Action::KeepNewestOfKey(_) => return Ok(()),
@@ -291,9 +301,9 @@ fn quoted(text: impl AsRef<[u8]>) -> String {
     format!("\"{}\"", text[..text.len().min(300)].escape_ascii())
 }
 
-fn refusal(header: &str, cause: &str, name: &PartitionName, record: u32) -> ApiError {
+fn refusal(header: &str, cause: &str, name: &PartitionName, record: u32) -> HeaderError {
     let message = format!("{header}: {cause} in {name}");
-    ApiError::new(ErrorCode::InvalidRecord, message).at_record(record as i32)
+    HeaderError { message, record }
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ mod markers;
 mod offset_set;
 mod settle;
 mod slots;
+mod stored;
 
 pub use digest::{Digest, DigestSeed};
 pub use digest_map::{DigestMap, prefetch};
@@ -20,7 +21,7 @@ pub use fold::{Cleaning, Keyed, Lifetimes, Rules};
 pub use key_table::{KeyEntry, KeyTable, Need};
 pub use liveness::{Cause, EndedCounts, Liveness, Verdict};
 pub use long_list::LongList;
-pub use markers::{Marker, MarkerScope, is_marker_header, markers_of};
+pub use markers::{HeaderError, Marker, MarkerScope, is_marker_header, markers_of};
 pub use offset_set::OffsetSet;
 pub use settle::Settling;
 pub use slots::Slot;

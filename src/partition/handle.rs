@@ -1,30 +1,32 @@
-//! One open partition: its parts, and how it opens, fails and closes.
+//! One open partition: it wires the parts, and is all that the layers above see of them.
 
-use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::checkpoint::{self, Checkpoints};
-use super::cleaner::Schedule;
-use super::health::{CONVALESCENCE, Vitals};
-use super::producers::ProducerSummary;
-use super::sequencer::Sequencer;
-use super::shared::Shared;
-use super::snapshot::SnapshotTransfer;
-use super::state::{State, Watermarks};
-use crate::key_index::KeyIndex;
-use crate::model::{
-    ApiError, ErrorCode, LeaderEpoch, LogConfig, LogIndex, NodeId, Offset, PartitionKey,
-    PartitionName,
-};
-use crate::record::BatchError;
-use crate::replication::{Assignment, Candidacy, Envelope, Group, Note, Replication};
-use crate::runtime::{AsyncMutex, Signal};
-use crate::storage::{Log, StorageError};
+use bytes::Bytes;
 
-/// The same fault is logged this often at most.
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+use super::applier::Applier;
+use super::checkpointer::{self, Checkpointer};
+use super::cleaner::Cleaner;
+use super::commit::{Commit, Replicated, SingleNode};
+use super::core::Core;
+use super::reader::Reader;
+use super::replica::Replica;
+use super::sequencer::Sequencer;
+use super::settler::Settler;
+use super::shared::Shared;
+use super::state::StateCell;
+use super::{
+    FetchQuery, Fetched, Prepared, Produced, ProducerSummary, ReadError, Resources, TimeQuery,
+    Unavailable, Watermarks, WriteError,
+};
+use crate::key_index::KeyIndex;
+use crate::model::{LeaderEpoch, LogConfig, Offset, PartitionKey, PartitionName, Producer};
+use crate::record::{BatchHeader, Record};
+use crate::replication::{Assignment, Candidacy, Group, Replication};
+use crate::runtime::Signal;
+use crate::storage::{Log, StorageError};
 
 #[derive(Clone)]
 pub struct PartitionSpec {
@@ -47,34 +49,41 @@ pub struct PartitionStatus {
 }
 
 /// Lives on one shard. After a failed write it is closed, and a new one is recovered from the disk.
+///
+/// Each part keeps its state to itself, and calls only the parts above it in this table.
+///
+/// | part | job | what runs at once |
+/// | --- | --- | --- |
+/// | [`Core`] | The log, the config, the [`Commit`] seam, faults | |
+/// | [`Reader`] | Reads the log through the ended set | Any number, beside everything |
+/// | [`Sequencer`] | Checks writes and gives them their places | Sequencing never waits. Any number wait for their answers |
+/// | [`Settler`] | Runs markers and rules, and keeps the key index | One, with the turn to fold |
+/// | [`Checkpointer`] | Saves the fold, the key index and the segments as one | One. It folds nothing, and holds that turn only to take its copy |
+/// | [`Applier`] | Feeds committed entries to the fold | One task, with the turn to fold |
+/// | [`Cleaner`] | Retention, compaction, sweeps, merges | One job of each kind |
+/// | [`Replica`] | Raft's messages, fitness and snapshots | One catch-up, and one pull for each follower. They hold sweeps back |
+///
+/// Only the settler, the checkpointer and the applier can change the fold's state.
+/// [`Turns`](super::turns::Turns) has the order in which turns are taken.
 pub struct Partition {
-    pub(super) name: PartitionName,
-    pub(super) internal: bool,
-    pub(super) config: RefCell<Arc<LogConfig>>,
-    pub(super) shared: Rc<Shared>,
-    pub(super) log: Rc<Log>,
-    /// `None` on a single node, where an entry is committed once it is durable.
-    pub(super) group: Option<Rc<Group>>,
-    pub(super) snapshot: SnapshotTransfer,
-    pub(super) vitals: Vitals,
-    pub(super) state: RefCell<State>,
-    pub(super) keys: KeyIndex,
-    pub(super) sequencer: RefCell<Sequencer>,
-    pub(super) checkpoints: Checkpoints,
-    pub(super) schedule: Schedule,
-    /// Held while entries are folded. Whoever else takes it sees the state between two entries.
-    pub(super) folding: AsyncMutex,
-    /// The last entry that may be acknowledged.
-    pub(super) done: Cell<LogIndex>,
-    pub(super) changed: Signal,
-    /// Set once a read has met damage. The rest of the partition is still served.
-    pub(super) is_damaged: Cell<bool>,
-    tasks: Cell<usize>,
-    /// An uptime.
-    last_complaint: Cell<Option<Duration>>,
+    core: Rc<Core>,
+    reader: Reader,
+    keys: Rc<KeyIndex>,
+    sequencer: Rc<Sequencer>,
+    checkpointer: Rc<Checkpointer>,
+    cleaner: Rc<Cleaner>,
+    replica: Option<Replica>,
 }
 
 impl Partition {
+    /// Opens a partition that belongs to no shard, as a single node would, and without a cleaner's tick.
+    pub async fn open_alone(
+        resources: Resources,
+        spec: &PartitionSpec,
+    ) -> Result<Rc<Self>, StorageError> {
+        Self::open(Shared::new(resources), spec, None).await
+    }
+
     /// Recovers it: loads the checkpoint, and applies the entries after that.
     pub(super) async fn open(
         shared: Rc<Shared>,
@@ -83,233 +92,240 @@ impl Partition {
     ) -> Result<Rc<Self>, StorageError> {
         let dir = shared.store.root.join(directory_name(spec.key));
         let (log, saved) = Log::open(shared.store.clone(), dir).await?;
-        log.set_segment_bytes(spec.config.segment_bytes);
-        let (mut state, runs) = checkpoint::restore(&log, saved.as_deref())?;
+        let (mut state, runs) = checkpointer::restore(&log, saved.as_deref())?;
         (state.lifetimes.keys).set_chunk_len(shared.key_memory.chunk_len());
         let runs = runs.or((!state.lifetimes.is_indexed()).then(Vec::new));
-        let keys = KeyIndex::open(&log, shared.key_memory.clone(), runs.as_deref()).await?;
-        let mut group = None;
-        if let Some((host, assignment)) = replica {
-            let (place, applied) = (
-                (spec.key, assignment),
-                (state.applied.index, state.members.clone()),
-            );
-            group = Some(Group::open(host, log.clone(), place, applied, spec.internal).await?);
-        }
+        let keys = Rc::new(KeyIndex::open(&log, shared.key_memory.clone(), runs.as_deref()).await?);
+        let (commit, group): (Box<dyn Commit>, _) = match replica {
+            None => (Box::new(SingleNode(log.clone())), None),
+            Some((host, assignment)) => {
+                let (place, log) = ((spec.key, assignment), log.clone());
+                let applied = (state.applied.index, state.members.clone());
+                let group = Group::open(host, log.clone(), place, applied, spec.internal).await?;
+                let replica = Some(group.clone());
+                (Box::new(Replicated { group, log }), replica)
+            }
+        };
+
+        let (core, state) = (Core::new(shared, spec, log, commit), StateCell::new(state));
+        let reader = Reader::new(&core, &state);
+        let sequencer = Sequencer::new(&core, &reader, &keys);
+        let settler = Settler::new(&core, &state, &keys);
+        let saved_size = saved.map(|bytes| bytes.len());
+        let checkpointer = Checkpointer::new(&core, &state, &keys, &settler, saved_size);
+        let applier = Applier::new(&core, &state, &settler, &checkpointer);
         let partition = Rc::new(Self {
-            name: spec.name.clone(),
-            internal: spec.internal,
-            config: RefCell::new(spec.config.clone()),
-            checkpoints: Checkpoints::new(saved.map(|bytes| bytes.len())),
-            done: Cell::new(state.applied.index),
-            state: RefCell::new(state),
-            shared,
-            log,
-            group,
-            snapshot: SnapshotTransfer::default(),
-            vitals: Vitals::default(),
+            cleaner: Cleaner::new(&core, &reader, &keys, &sequencer, &settler, &checkpointer),
+            replica: group.map(|group| Replica::new(&core, group, &reader, &keys, &checkpointer)),
+            core,
+            reader,
             keys,
-            sequencer: RefCell::default(),
-            schedule: Schedule::default(),
-            folding: AsyncMutex::default(),
-            changed: Signal::default(),
-            is_damaged: Cell::new(false),
-            tasks: Cell::new(0),
-            last_complaint: Cell::new(None),
+            sequencer,
+            checkpointer,
         });
-        if let Err(error) = partition.apply_committed().await {
+        if let Err(error) = applier.replay().await {
             partition.close().await;
             return Err(error);
         }
-        if let Some(group) = &partition.group {
-            partition.judge_fitness(group, partition.shared.scheduler().uptime());
+        if let Some(replica) = &partition.replica {
+            replica.judge_fitness(partition.core.uptime());
         }
-        // These were counted when they first ended.
-        partition.state.borrow_mut().lifetimes.take_counts();
-        partition.spawn(partition.clone().keep_applying());
+        partition.core.spawn(applier.keep_applying());
         Ok(partition)
-    }
-
-    /// Runs a task that [`Self::close`] waits for.
-    pub(super) fn spawn(self: &Rc<Self>, task: impl Future<Output = ()> + 'static) {
-        let busy = self.busy();
-        self.shared.scheduler().spawn(Box::pin(async move {
-            task.await;
-            drop(busy);
-        }));
-    }
-
-    /// Keeps [`Self::close`] waiting while the partition's files are being changed.
-    pub(super) fn busy(self: &Rc<Self>) -> impl Drop + use<> {
-        struct Busy(Rc<Partition>);
-        impl Drop for Busy {
-            fn drop(&mut self) {
-                self.0.tasks.update(|tasks| tasks - 1);
-                self.0.changed.notify();
-            }
-        }
-        self.tasks.update(|tasks| tasks + 1);
-        Busy(self.clone())
     }
 
     /// Refuses all that is pending or to come. When it returns, nothing touches the files any more.
     pub(super) async fn close(&self) {
-        self.log.close().await;
-        if let Some(group) = &self.group {
-            group.close().await;
+        self.core.log.close().await;
+        if let Some(replica) = &self.replica {
+            replica.group().close().await;
         }
-        self.changed.notify();
-        let is_idle = || (self.tasks.get() == 0).then_some(());
-        self.changed.until(is_idle).await;
+        self.core.changed.notify();
+        self.core.idle().await;
     }
 
-    /// For long work, which gives up once the partition has failed or closed.
-    pub(super) fn check_open(&self) -> Result<(), StorageError> {
-        self.log.failure().map_or(Ok(()), Err)
+    /// Takes a new config. A change of rule is in the log when this returns, and has settled unless a transaction is open.
+    pub(super) async fn configure(&self, config: Arc<LogConfig>) -> Result<(), WriteError> {
+        let lag_ms = config.min_compaction_lag_ms;
+        let has_longer_lag = self.core.replace_config(config).min_compaction_lag_ms < lag_ms;
+        if has_longer_lag || self.sequencer.has_stale_rules() {
+            self.cleaner.mature().await?;
+            self.sequencer.update_rules().await?;
+        }
+        Ok(())
     }
 
-    pub(super) fn config(&self) -> Arc<LogConfig> {
-        self.config.borrow().clone()
+    pub(super) fn core(&self) -> &Rc<Core> {
+        &self.core
     }
 
-    pub fn marks(&self) -> Watermarks {
-        self.state.borrow().marks()
+    pub(super) fn reader(&self) -> &Reader {
+        &self.reader
+    }
+
+    pub(super) fn keys(&self) -> &KeyIndex {
+        &self.keys
+    }
+
+    pub(super) fn sequencer(&self) -> &Sequencer {
+        &self.sequencer
+    }
+
+    pub(super) fn cleaner(&self) -> &Rc<Cleaner> {
+        &self.cleaner
+    }
+
+    /// `None` on a single node.
+    pub(super) fn replica(&self) -> Option<&Replica> {
+        self.replica.as_ref()
+    }
+
+    /// Writes a checkpoint, unless the last one has everything.
+    pub async fn save(&self) -> Result<(), StorageError> {
+        match self.checkpointer.due_ms() {
+            Some(_) => self.checkpointer.checkpoint().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Rewrites all of the log as one segment.
+    #[cfg(any(test, feature = "internals"))]
+    pub async fn sweep_all(&self) -> Result<(), StorageError> {
+        self.core.log.seal().await;
+        self.cleaner.sweep(self.reader.segment_loads()).await
     }
 
     /// Notified when the watermarks or the leader change, and when the partition closes.
     pub fn changed(&self) -> &Signal {
-        &self.changed
+        &self.core.changed
     }
 
     /// Fails once the partition has failed or closed. Its successor, if any, must then be looked up.
-    pub fn check_alive(&self) -> Result<(), ApiError> {
-        self.check_open()
-            .map_err(|error| refusal(&self.name, &error))
+    pub fn check_alive(&self) -> Result<(), Unavailable> {
+        self.core.check_alive()
     }
 
     /// The epoch in which this node leads the partition, if it may serve reads.
-    pub fn leader_epoch(&self) -> Result<LeaderEpoch, ApiError> {
-        self.epoch_by(Group::reading_epoch)
-    }
-
-    pub(super) fn epoch_by(
-        &self,
-        ask: fn(&Group, LogIndex) -> Option<LeaderEpoch>,
-    ) -> Result<LeaderEpoch, ApiError> {
-        self.check_alive()?;
-        let Some(group) = &self.group else {
-            return Ok(LeaderEpoch(0));
-        };
-        ask(group, self.done.get()).ok_or_else(not_leader)
-    }
-
-    pub(super) fn receive(self: &Rc<Self>, from: NodeId, Envelope { note, frames, .. }: Envelope) {
-        let Some(group) = self.group.clone().filter(|_| self.check_open().is_ok()) else {
-            return;
-        };
-        // The last of the reserve is for the checkpoints that free space.
-        let is_full =
-            !self.internal && self.shared.store.free_bytes() < self.shared.min_free_bytes / 4;
-        match note {
-            Note::Raft(_) if is_full && !frames.is_empty() => {}
-            Note::Raft(note) => group.receive(from, note, &frames),
-            Note::CatchUp(note) => self.hear_catch_up(group, from, note, frames),
-        }
+    pub fn leader_epoch(&self) -> Result<LeaderEpoch, Unavailable> {
+        self.reader.leader_epoch()
     }
 
     /// `None` on a single node.
     pub fn candidacy(&self) -> Option<Candidacy> {
-        Some(self.group.as_ref()?.candidacy())
+        Some(self.replica()?.group().candidacy())
     }
 
     /// Leads without a majority, in a term far above this one. Says whether it has begun to.
     pub fn seize_lead(&self, term: u64) -> bool {
-        self.group.as_ref().is_some_and(|group| group.seize(term))
+        self.replica().is_some_and(|it| it.group().seize(term))
+    }
+}
+
+/// Writes. Each is sequenced when it is called, and goes on if its future is dropped.
+impl Partition {
+    pub fn produce(
+        &self,
+        prepared: Prepared,
+        timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<Produced, WriteError>> + use<> {
+        self.sequencer.produce(prepared, timeout)
+    }
+
+    pub fn append(
+        &self,
+        records: &[(Bytes, Option<Bytes>)],
+        transaction: Option<Producer>,
+    ) -> impl Future<Output = Result<Offset, WriteError>> + use<> {
+        self.sequencer.append(records, transaction)
+    }
+
+    pub fn begin_transaction(
+        &self,
+        producer: Producer,
+        coordinator_epoch: i32,
+    ) -> impl Future<Output = Result<(), WriteError>> + use<> {
+        (self.sequencer).begin_transaction(producer, coordinator_epoch)
+    }
+
+    pub fn end_transaction(
+        &self,
+        producer: Producer,
+        commit: bool,
+        coordinator_epoch: i32,
+    ) -> impl Future<Output = Result<(), WriteError>> + use<> {
+        (self.sequencer).end_transaction(producer, commit, coordinator_epoch)
+    }
+
+    pub fn delete_records(
+        &self,
+        before: Option<Offset>,
+    ) -> impl Future<Output = Result<Offset, WriteError>> + use<> {
+        self.sequencer.delete_records(before)
+    }
+
+    pub fn drained(&self) -> impl Future<Output = ()> + use<> {
+        self.sequencer.drained()
+    }
+}
+
+/// Reads.
+impl Partition {
+    pub fn marks(&self) -> Watermarks {
+        self.reader.marks()
+    }
+
+    pub async fn fetch(&self, query: FetchQuery) -> Result<Fetched, ReadError> {
+        self.reader.fetch(query).await
+    }
+
+    pub async fn scan(
+        &self,
+        from: Offset,
+        visit: impl FnMut(&BatchHeader, Record),
+    ) -> Result<Offset, Unavailable> {
+        self.reader.scan(from, visit).await
+    }
+
+    pub async fn offset_at_time(
+        &self,
+        query: TimeQuery,
+        committed_only: bool,
+    ) -> Result<Option<(Offset, i64)>, Unavailable> {
+        self.reader.offset_at_time(query, committed_only).await
+    }
+
+    pub fn epoch_at(&self, offset: Offset) -> LeaderEpoch {
+        self.reader.epoch_at(offset)
+    }
+
+    pub fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<(LeaderEpoch, Offset)> {
+        self.reader.end_of_epoch(epoch)
     }
 
     /// How many records a consumer at this offset has yet to be given.
     pub fn survivors_from(&self, offset: Offset) -> u64 {
-        let state = self.state.borrow();
+        let state = self.reader.state();
         let unread = offset..state.marks().high_watermark;
         state.lifetimes.count_deliverable(unread)
     }
 
     pub fn producers(&self) -> Vec<ProducerSummary> {
-        let state = self.state.borrow();
-        let producers = state.producers.by_id.iter();
-        let mut all: Vec<_> = producers
-            .map(|(&id, producer)| producer.summary(id, state.transactions.start_of(id)))
-            .collect();
-        all.sort_by_key(|summary| summary.producer);
-        all
+        self.reader.state().producer_summaries()
     }
 
     pub fn status(&self) -> PartitionStatus {
-        let state = self.state.borrow();
+        let state = self.reader.state();
         let marks = state.marks();
         let all = marks.log_start..marks.log_end;
         let not_ended = state.lifetimes.liveness().count_live(all.clone());
-        let segments = self.segment_loads();
+        let segments = self.reader.segment_loads();
         PartitionStatus {
             marks,
             live_records: state.lifetimes.count_deliverable(all),
             ended_records: (marks.log_end - marks.log_start) as u64 - not_ended,
             size_bytes: segments.iter().map(|load| load.summary.size_bytes).sum(),
-            backlog_bytes: segments.iter().map(|load| load.dead_bytes()).sum(),
+            backlog_bytes: segments.iter().map(|load| load.dead_bytes).sum(),
         }
-    }
-
-    /// Logs and counts a fault of the disk, and gives what to tell the client.
-    pub(super) fn complain(&self, error: StorageError) -> ApiError {
-        if error.is_fault() {
-            self.shared.storage_errors.add(1);
-            // A key index is made again from the log.
-            let is_in_log = error.is_damage() && !self.is_key_index_damage(&error);
-            let is_news = is_in_log && !self.is_damaged.replace(true);
-            let now = self.shared.scheduler().uptime();
-            if !error.is_damage() {
-                self.vitals.note_failure(now + CONVALESCENCE);
-            }
-            let is_recent = |last| now < last + COMPLAINT_INTERVAL;
-            if is_news || !self.last_complaint.get().is_some_and(is_recent) {
-                self.last_complaint.set(Some(now));
-                tracing::error!(partition = %self.name, "{error}");
-            }
-        }
-        refusal(&self.name, &error)
-    }
-
-    fn is_key_index_damage(&self, error: &StorageError) -> bool {
-        let known = self.keys.damage();
-        known.is_some_and(|known| known.to_string() == error.to_string())
-    }
-
-    /// A frame that matches its CRC, and yet does not hold what was checked on arrival.
-    pub(super) fn unreadable(&self, _: BatchError) -> StorageError {
-        StorageError::damaged(
-            self.log.dir(),
-            0,
-            "an entry has a sound CRC but cannot be read",
-        )
-    }
-}
-
-pub(super) fn not_leader() -> ApiError {
-    ApiError::new(
-        ErrorCode::NotLeaderOrFollower,
-        "this broker does not lead the partition",
-    )
-}
-
-pub(super) fn refusal(name: &PartitionName, error: &StorageError) -> ApiError {
-    match error {
-        StorageError::Closed | StorageError::Replaced => {
-            ApiError::new(ErrorCode::NotLeaderOrFollower, format!("{name} is closed"))
-        }
-        _ => ApiError::new(
-            ErrorCode::KafkaStorageError,
-            format!("{name} has a storage error; the broker's log names the file"),
-        ),
     }
 }
 

@@ -1,43 +1,38 @@
 //! A partition: a log of entries, and the state that is a fold over them.
 //!
-//! A write is sequenced (`write`), made durable (`storage`), and applied (`apply`). Only then is
-//! it visible (`fetch`) and acknowledged. Recovery runs the same `apply` from the last
-//! checkpoint. Whatever needs a clock or a scan is decided by the `cleaner`, and appended as a command.
+//! [`Partition`] wires the parts, and its comment says what each does and what may run at once.
+//! [`Partitions`] has those of one shard. `validate` and `order` run on a connection's shard.
 
-mod apply;
-mod checkpoint;
+mod agenda;
+mod applier;
+mod checkpointer;
 mod cleaner;
-mod entry;
-mod fetch;
-#[cfg(any(test, feature = "internals"))]
-pub mod fuzz;
+mod clock;
+mod commit;
+mod core;
+pub mod entry;
+mod error;
+mod error_codes;
 mod handle;
-mod health;
 mod inspect;
-mod lookup;
-mod metrics;
 mod order;
-mod producers;
-mod recopy;
-mod removal;
+mod reader;
+mod replica;
 mod sequencer;
 mod set;
-mod settle;
+mod settler;
 mod shared;
-mod snapshot;
 mod state;
-mod transactions;
+mod turns;
 mod validate;
-mod walk;
 
-pub use fetch::{FetchQuery, Fetched};
+pub use error::{ReadError, Unavailable, WriteError};
 pub use handle::{Partition, PartitionSpec, PartitionStatus, directory_name, parse_directory_name};
 pub use inspect::Inspection;
-pub use lookup::TimeQuery;
 pub use order::{ProducerOrder, Sent};
-pub use producers::ProducerSummary;
+pub use reader::{FetchQuery, Fetched, TimeQuery};
 pub use sequencer::Produced;
 pub use set::Partitions;
 pub use shared::Resources;
-pub use state::Watermarks;
+pub use state::{ProducerSummary, Watermarks};
 pub use validate::{BatchValidator, MAX_NAMED_RECORDS, Prepared, prepare};

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use crate::key_index::KeyMemory;
 use crate::lifetime::EndedCounts;
-use crate::runtime::{Budget, Counter, Scheduler};
+use crate::runtime::{Budget, Counter, LogLimiter, Scheduler};
 use crate::storage::{Disk, Store};
 
 const INDEX_BUILDS_AT_ONCE: usize = 2;
@@ -44,6 +44,8 @@ pub struct Shared {
     pub cleaner_read_bytes: Counter,
     pub cleaner_written_bytes: Counter,
     pub storage_errors: Counter,
+    /// For the lines about those errors.
+    pub complaints: LogLimiter,
 }
 
 impl Shared {
@@ -68,6 +70,7 @@ impl Shared {
             cleaner_read_bytes: Counter::default(),
             cleaner_written_bytes: Counter::default(),
             storage_errors: Counter::default(),
+            complaints: LogLimiter::default(),
         })
     }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub(super) use crate::lifetime::markers_of;
-use crate::lifetime::{Marker, MarkerScope, is_marker_header};
+use super::WriteError;
+use crate::lifetime::{Marker, MarkerScope, is_marker_header, markers_of};
 use crate::model::{ApiError, ErrorCode, LogConfig, Offset, PartitionName};
 use crate::record::{Batch, BatchError, BatchHeader, Edit, MAX_INFLATED_BYTES, Record};
 
@@ -29,16 +29,20 @@ pub struct BatchValidator<'a> {
 /// A batch as it will be stored, but for its offset and epoch.
 #[derive(Clone)]
 pub struct Prepared {
-    pub(super) batch: Batch,
+    batch: Batch,
     /// In the order of their records.
-    pub(super) markers: Option<Arc<[Marker]>>,
+    markers: Option<Arc<[Marker]>>,
     /// Records that are acceptable only if they turn out to delete themselves.
-    pub(super) keyless: Vec<u32>,
+    keyless: Vec<u32>,
     /// Whether an earlier batch of its producer may be missing, so that it cannot be the first here.
     pub is_follower: bool,
 }
 
 impl Prepared {
+    pub fn batch(&self) -> &Batch {
+        &self.batch
+    }
+
     pub fn header(&self) -> &BatchHeader {
         &self.batch.header
     }
@@ -67,9 +71,9 @@ impl Prepared {
     }
 
     /// A batch that the broker made itself.
-    pub(super) fn own(bytes: Result<Bytes, BatchError>) -> Result<Self, ApiError> {
+    pub(super) fn own(bytes: Result<Bytes, BatchError>) -> Result<Self, WriteError> {
         Ok(Self {
-            batch: bytes.and_then(Batch::parse).map_err(refusal)?,
+            batch: bytes.and_then(Batch::parse)?,
             markers: None,
             keyless: Vec::new(),
             is_follower: false,
@@ -77,7 +81,7 @@ impl Prepared {
     }
 
     /// Checks what depends on where the batch lands.
-    pub(super) fn check_at(&self, base: Offset, name: &PartitionName) -> Result<(), ApiError> {
+    pub fn check_at(&self, base: Offset, name: &PartitionName) -> Result<(), WriteError> {
         self.markers()
             .iter()
             .try_for_each(|m| m.check(base, name))?;
@@ -96,15 +100,15 @@ impl Prepared {
 pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, ApiError> {
     let config = validator.config;
     check_size(bytes.len(), validator)?;
-    let mut batch = Batch::parse(bytes).map_err(refusal)?;
-    batch.verify_crc().map_err(refusal)?;
+    let mut batch = Batch::parse(bytes)?;
+    batch.verify_crc()?;
     check_header(&batch.header)?;
     // Only the broker may say that the records' own timestamps do not count.
     let sent = batch.header;
     batch.header.log_append_time = false;
     batch.header.base_offset = Offset(0);
     let limit = validator.max_inflated_bytes.min(MAX_INFLATED_BYTES);
-    let records = batch.produced_records(limit).map_err(refusal)?;
+    let records = batch.produced_records(limit)?;
 
     let scope = MarkerScope {
         name: validator.name,
@@ -124,7 +128,7 @@ pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, Api
         Marker::collect(record, index, &scope, &mut markers)?;
         if config.compact && record.key.is_none() {
             if markers.len() == known {
-                return Err(needs_key(validator.name, index));
+                return Err(ApiError::from(needs_key(validator.name, index)));
             }
             keyless.push(index);
         }
@@ -133,7 +137,7 @@ pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, Api
     // Clients tell the records at fault from those that only shared their batch.
     let mut fault: Option<ApiError> = None;
     for (index, record) in (0..).zip(records.iter()) {
-        let Err(error) = take(&record.map_err(refusal)?, index) else {
+        let Err(error) = take(&record?, index) else {
             continue;
         };
         match &mut fault {
@@ -160,10 +164,7 @@ pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, Api
             true => Edit::DropHeaders(is_marker_header),
             false => Edit::Keep,
         };
-        batch = records
-            .rewrite(codec, edit)
-            .map_err(refusal)?
-            .unwrap_or(batch);
+        batch = records.rewrite(codec, edit)?.unwrap_or(batch);
         stored = batch.header;
         if codec != sent.codec {
             check_size(batch.bytes.len(), validator)?;
@@ -176,7 +177,7 @@ pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, Api
         ..stored
     };
     if wanted != stored {
-        batch = batch.with_header(wanted).map_err(refusal)?;
+        batch = batch.with_header(wanted)?;
     }
     Ok(Prepared {
         batch,
@@ -246,19 +247,7 @@ fn check_record(record: &Record, index: u32, validator: &BatchValidator) -> Resu
     Err(ApiError::new(ErrorCode::InvalidTimestamp, message).at_record(index as i32))
 }
 
-fn needs_key(name: &PartitionName, record: u32) -> ApiError {
-    let message = format!("{name} is compacted, and cannot accept a record without a key");
-    ApiError::new(ErrorCode::InvalidRecord, message).at_record(record as i32)
-}
-
-fn refusal(error: BatchError) -> ApiError {
-    let code = match error {
-        BatchError::Truncated | BatchError::Checksum => ErrorCode::CorruptMessage,
-        BatchError::UnknownCodec(_) => ErrorCode::UnsupportedCompressionType,
-        BatchError::TooLarge(_) => ErrorCode::MessageTooLarge,
-        BatchError::Format(_) | BatchError::Codec(_) | BatchError::Malformed(_) => {
-            ErrorCode::InvalidRecord
-        }
-    };
-    ApiError::new(code, error.to_string())
+fn needs_key(name: &PartitionName, record: u32) -> WriteError {
+    let name = name.clone();
+    WriteError::NoKey { name, record }
 }

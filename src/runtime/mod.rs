@@ -21,7 +21,7 @@ mod stall;
 mod wait;
 
 pub use allocator::Allocator;
-pub use async_mutex::AsyncMutex;
+pub use async_mutex::{AsyncMutex, AsyncMutexGuard};
 pub use budget::{Budget, Reservation};
 pub use file_system::FileSystem;
 #[cfg(test)]

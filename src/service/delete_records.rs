@@ -1,5 +1,7 @@
 //! Moves the starts of partitions' logs.
 
+use futures_util::TryFutureExt;
+
 use super::{Caller, Service};
 use crate::cluster::{Metadata, Route};
 use crate::model::{ApiError, ErrorCode, Offset};
@@ -26,7 +28,7 @@ impl Service {
             .map(|it| self.route_deletion(caller, &metadata, it));
         let outcomes = self
             .scatter(caller, jobs, |partition, before| {
-                partition.delete_records(before)
+                partition.delete_records(before).err_into()
             })
             .await;
         for (asked, outcome) in asked.zip(&outcomes) {

@@ -74,7 +74,7 @@ impl FrameHeader {
     }
 
     #[inline]
-    pub(super) fn decode_unchecked(bytes: &[u8]) -> Option<Self> {
+    pub fn decode_unchecked(bytes: &[u8]) -> Option<Self> {
         let mut fields = &bytes.first_chunk::<{ Self::SIZE }>()?[4..];
         Some(Self {
             term: LeaderEpoch(fields.get_i32_le()),

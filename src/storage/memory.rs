@@ -115,46 +115,46 @@ impl Drop for Log {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::storage::bench::{Bench, DIR};
     use crate::testing::simulation::World;
+    use crate::testing::simulation::one_log::{DIR, OneLog};
 
     #[test]
     fn the_cache_gives_way_to_open_logs_and_gets_their_memory_back() {
         let world = World::new(1);
-        let bench = Bench::new(&world);
-        let log = bench.open().unwrap();
+        let rig = OneLog::new(&world);
+        let log = rig.open().unwrap();
         let fill = || {
-            (0..40).for_each(|_| bench.write(&log, 30_000));
-            bench.store.cached_bytes()
+            (0..40).for_each(|_| rig.write(&log, 30_000));
+            rig.store.cached_bytes()
         };
         let alone = fill();
-        assert!(alone > Bench::MEMORY_BYTES * 3 / 4);
-        let count = room_for_logs(Bench::MEMORY_BYTES);
-        let others = Vec::from_iter((0..count).map(|n| bench.open_in(&format!("{DIR}{n}"))));
-        assert!(bench.store.cached_bytes() + count * LOG_BYTES < Bench::MEMORY_BYTES);
+        assert!(alone > OneLog::MEMORY_BYTES * 3 / 4);
+        let count = room_for_logs(OneLog::MEMORY_BYTES);
+        let others = Vec::from_iter((0..count).map(|n| rig.open_in(&format!("{DIR}{n}"))));
+        assert!(rig.store.cached_bytes() + count * LOG_BYTES < OneLog::MEMORY_BYTES);
         drop(others);
         assert_eq!(fill(), alone);
-        bench.store.lend_memory(Bench::MEMORY_BYTES / 2);
-        assert!(bench.store.cached_bytes() < Bench::MEMORY_BYTES / 2);
+        rig.store.lend_memory(OneLog::MEMORY_BYTES / 2);
+        assert!(rig.store.cached_bytes() < OneLog::MEMORY_BYTES / 2);
     }
 
     #[test]
     fn a_log_with_many_segments_makes_larger_ones() {
         let world = World::new(1);
-        let bench = Bench::new(&world);
-        let log = bench.open().unwrap();
+        let rig = OneLog::new(&world);
+        let log = rig.open().unwrap();
         log.set_segment_bytes(1);
-        (0..3 * MANY_SEGMENTS).for_each(|_| bench.append(&log, 1));
-        bench.flush(&log);
+        (0..3 * MANY_SEGMENTS).for_each(|_| rig.append(&log, 1));
+        rig.flush(&log);
         assert!((MANY_SEGMENTS..MANY_SEGMENTS + 4).contains(&log.segments().len()));
     }
 
     #[test]
     fn only_so_many_logs_write_at_once() {
         let world = World::new(1);
-        let bench = Bench::new(&world);
-        let logs = Vec::from_iter((0..200).map(|n| bench.open_in(&format!("{DIR}{n}")).unwrap()));
-        logs.iter().for_each(|log| bench.append(log, 1));
+        let rig = OneLog::new(&world);
+        let logs = Vec::from_iter((0..200).map(|n| rig.open_in(&format!("{DIR}{n}")).unwrap()));
+        logs.iter().for_each(|log| rig.append(log, 1));
         let mut most = 0;
         let is_done = world.run_until(std::time::Duration::from_secs(60), || {
             let under_way =

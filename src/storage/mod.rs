@@ -4,18 +4,14 @@
 //! `docs/format.md` describes the files.
 
 mod background_throttle;
-#[cfg(test)]
-mod bench;
 pub mod blob;
 mod cache;
-mod checkpoint;
+pub mod checkpoint;
 mod direct;
 mod disk;
 mod error;
 mod foreign_buffer;
 mod frame;
-#[cfg(any(test, feature = "internals"))]
-pub mod fuzz;
 mod log;
 mod memory;
 mod read;
@@ -25,7 +21,7 @@ mod repair;
 mod replace;
 mod rewrite;
 mod scan;
-mod segment;
+pub mod segment;
 mod store;
 mod survey;
 mod witness;

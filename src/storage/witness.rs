@@ -68,8 +68,8 @@ mod tests {
 
     use super::*;
     use crate::model::LogIndex;
-    use crate::storage::bench::{Bench, DIR};
     use crate::testing::simulation::World;
+    use crate::testing::simulation::one_log::{DIR, OneLog};
 
     fn is_damaged(opened: Result<Rc<Log>, StorageError>) -> bool {
         matches!(opened, Err(StorageError::Damaged { .. }))
@@ -79,21 +79,21 @@ mod tests {
     fn a_power_cut_at_any_call_is_no_damage_and_a_loss_after_an_acknowledgement_is() {
         for seed in 0..300 {
             let world = World::new(seed);
-            let mut bench = Bench::new(&world);
-            let log = bench.open().unwrap();
-            let last_call = bench.drive.calls() + seed % 15;
-            bench.append(&log, 1);
+            let mut rig = OneLog::new(&world);
+            let log = rig.open().unwrap();
+            let last_call = rig.drive.calls() + seed % 15;
+            rig.append(&log, 1);
             world.run_until(std::time::Duration::from_secs(1), || {
-                bench.drive.calls() > last_call
+                rig.drive.calls() > last_call
             });
             let was_acknowledged = log.durable().index == LogIndex(1);
             assert!(was_acknowledged || seed % 15 < 14);
-            bench.cut_power();
+            rig.cut_power();
             if was_acknowledged {
-                bench.remove(DIR);
-                assert!(is_damaged(bench.open()), "seed {seed}");
+                rig.remove(DIR);
+                assert!(is_damaged(rig.open()), "seed {seed}");
             } else {
-                bench.open().unwrap();
+                rig.open().unwrap();
             }
         }
     }
@@ -101,25 +101,25 @@ mod tests {
     #[test]
     fn a_log_without_a_witness_gets_one_when_it_opens() {
         let world = World::new(1);
-        let mut bench = Bench::new(&world);
-        bench.write(&bench.open().unwrap(), 1);
-        bench.remove("/data/witnesses");
-        bench.cut_power();
-        bench.open().unwrap();
-        bench.remove(&format!("{DIR}/00000000000000000001-0.seg"));
-        assert!(is_damaged(bench.open()));
+        let mut rig = OneLog::new(&world);
+        rig.write(&rig.open().unwrap(), 1);
+        rig.remove("/data/witnesses");
+        rig.cut_power();
+        rig.open().unwrap();
+        rig.remove(&format!("{DIR}/00000000000000000001-0.seg"));
+        assert!(is_damaged(rig.open()));
     }
 
     #[test]
     fn a_follower_whose_whole_log_is_cut_off_is_new_again() {
         let world = World::new(1);
-        let bench = Bench::new(&world);
-        let log = bench.open().unwrap();
-        bench.write(&log, 1);
+        let rig = OneLog::new(&world);
+        let log = rig.open().unwrap();
+        rig.write(&log, 1);
         world.block_on(log.cut_after(LogIndex(0))).unwrap();
-        assert_eq!(bench.open().unwrap().durable().index, LogIndex(0));
-        bench.write(&log, 1);
-        bench.remove(DIR);
-        assert!(is_damaged(bench.open()));
+        assert_eq!(rig.open().unwrap().durable().index, LogIndex(0));
+        rig.write(&log, 1);
+        rig.remove(DIR);
+        assert!(is_damaged(rig.open()));
     }
 }

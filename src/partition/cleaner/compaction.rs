@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use rustc_hash::FxHashSet;
 
-use super::{Clock, JobError, sweep};
+use super::{Cleaner, JobError, sweep};
 use crate::lifetime::{Cleaning, Digest, DigestMap};
 use crate::model::{LogConfig, Offset};
-use crate::partition::Partition;
+use crate::partition::clock::Clock;
 use crate::partition::entry::{self, Command};
 use crate::record::BatchHeader;
 use crate::storage::{StorageError, StoredFrame};
@@ -37,31 +37,31 @@ impl KeyMap {
 }
 
 struct Pass<'a> {
-    partition: &'a Partition,
+    cleaner: &'a Cleaner,
     latest: KeyMap,
     found: Cleaning,
     found_count: u64,
     generation: u64,
 }
 
-impl Partition {
+impl Cleaner {
     /// Whether Kafka's rule is in force, which `whittle.keep` replaces.
     pub(super) fn is_compacted(&self, config: &LogConfig) -> bool {
-        let state = self.state.borrow();
+        let state = self.reader.state();
         let has_rules = state.latest_rules.is_some() || state.lifetimes.rules().is_some();
         config.compact && config.keep.is_none() && !has_rules
     }
 
     /// The dirty range, if a pass is due. As in Kafka it ends before the open segment.
     pub(super) fn plan_compaction(&self, clock: &mut Clock) -> Option<Range<Offset>> {
-        let config = self.config.borrow();
-        if !self.is_compacted(&config) || self.writing_epoch().is_err() {
+        let config = self.core.config();
+        if !self.is_compacted(&config) || self.sequencer.writing_epoch().is_err() {
             return None;
         }
-        let state = self.state.borrow();
+        let state = self.reader.state();
         let start = state.lifetimes.clean_below().max(state.marks().log_start);
-        let mut loads = self.segment_loads();
-        loads.truncate(loads.len() - usize::from(self.log.open_segment().is_some()));
+        let mut loads = self.reader.segment_loads();
+        loads.truncate(loads.len() - usize::from(self.core.log.open_segment().is_some()));
         let (mut clean_bytes, mut dirty_bytes, mut end) = (0, 0, start);
         let mut is_overdue = false;
         for load in &loads {
@@ -85,13 +85,13 @@ impl Partition {
     }
 
     pub(super) async fn compact(&self, dirty: Range<Offset>) -> Result<(), JobError> {
-        let memory = self.shared.key_memory.reserve_map();
+        let memory = self.core.shared.key_memory.reserve_map();
         let mut pass = Pass {
-            partition: self,
+            cleaner: self,
             latest: KeyMap(vec![DigestMap::default(); MAP_PARTS]),
             found: Cleaning::default(),
             found_count: 0,
-            generation: self.sequencer.borrow().generation,
+            generation: self.sequencer.generation(),
         };
         if dirty.start >= self.schedule.compaction_goal.get() {
             self.schedule.compaction_goal.set(dirty.end);
@@ -101,7 +101,7 @@ impl Partition {
         pass.found.clean_below = Some(reached);
         pass.append().await?;
         let (from, is_partial) = (dirty.start, reached < dirty.end);
-        tracing::debug!(partition = %self.name, %from, to = %reached, is_partial, "compacted");
+        tracing::debug!(partition = %self.core.name, %from, to = %reached, is_partial, "compacted");
         Ok(())
     }
 }
@@ -113,14 +113,15 @@ impl Pass<'_> {
         dirty: Range<Offset>,
         limit_bytes: usize,
     ) -> Result<Offset, JobError> {
-        let partition = self.partition;
-        let seed = partition.state.borrow().lifetimes.seed();
-        let mut walk = partition.walk(dirty.clone(), usize::MAX);
+        let cleaner = self.cleaner;
+        let seed = cleaner.reader.state().lifetimes.seed();
+        let mut walk = cleaner.reader.walk(dirty.clone(), usize::MAX);
         while let Some(frame) = walk.next_in_background().await? {
             let header = self.header_of(&frame)?;
-            if partition.state.borrow().is_committed_data(&header) {
+            if cleaner.reader.state().is_committed_data(&header) {
                 let (mut visited, mut full_at) = (0, None);
-                partition
+                cleaner
+                    .reader
                     .visit_live(&frame, &dirty, |_, record| {
                         // One batch can hold more keys than the map.
                         visited += 1;
@@ -163,17 +164,18 @@ impl Pass<'_> {
 
     /// Ends the clean records that the map supersedes, and old control records that have no data left.
     async fn sift_clean(&mut self, clean: Range<Offset>) -> Result<(), JobError> {
-        let partition = self.partition;
-        let horizon_ms = partition
+        let cleaner = self.cleaner;
+        let horizon_ms = cleaner
+            .core
             .clock()
             .now_ms
-            .saturating_sub(partition.config().delete_retention_ms);
+            .saturating_sub(cleaner.core.config().clone().delete_retention_ms);
         let (seed, old_below) = {
-            let lifetimes = &partition.state.borrow().lifetimes;
+            let lifetimes = &cleaner.reader.state().lifetimes;
             (lifetimes.seed(), lifetimes.clean_below_at(horizon_ms))
         };
         let mut has_data = FxHashSet::default();
-        let mut walk = partition.walk(clean.clone(), usize::MAX);
+        let mut walk = cleaner.reader.walk(clean.clone(), usize::MAX);
         while let Some(frame) = walk.next_in_background().await? {
             let header = self.header_of(&frame)?;
             if header.control {
@@ -185,7 +187,8 @@ impl Pass<'_> {
             if header.transactional {
                 has_data.insert(header.producer_id);
             }
-            partition
+            cleaner
+                .reader
                 .visit_live(&frame, &clean, |_, record| {
                     let key = record.key.map(|key| seed.of_key(key));
                     if key.is_some_and(|key| self.latest.part(key).get(key).is_some()) {
@@ -199,7 +202,7 @@ impl Pass<'_> {
     }
 
     fn header_of(&self, frame: &StoredFrame) -> Result<BatchHeader, StorageError> {
-        let batch = entry::batch_of(frame).map_err(|error| self.partition.unreadable(error))?;
+        let batch = entry::batch_of(frame).map_err(|error| self.cleaner.core.unreadable(error))?;
         Ok(batch.header)
     }
 
@@ -215,10 +218,10 @@ impl Pass<'_> {
     }
 
     async fn append(&mut self) -> Result<(), JobError> {
-        let (partition, config) = (self.partition, self.partition.config());
-        partition.writing_epoch()?;
-        let generation = partition.sequencer.borrow().generation;
-        if !partition.is_compacted(&config) || generation != self.generation {
+        let (cleaner, config) = (self.cleaner, self.cleaner.core.config().clone());
+        cleaner.sequencer.writing_epoch()?;
+        let generation = cleaner.sequencer.generation();
+        if !cleaner.is_compacted(&config) || generation != self.generation {
             return Err(JobError::Refused);
         }
         let mut found = std::mem::take(&mut self.found);
@@ -226,16 +229,17 @@ impl Pass<'_> {
         found.tombstones.shrink();
         let is_last = found.clean_below.is_some();
         self.found_count = 0;
-        partition.command(Command::Clean(found)).await?;
+        cleaner.sequencer.command(Command::Clean(found)).await?;
         if is_last {
             // These records have had their wait, so the sweep adds none of its own.
             let waited_ms = match config.max_compaction_lag_ms {
                 i64::MAX => sweep::PATIENCE_MS,
                 lag_ms => lag_ms.max(sweep::PATIENCE_MS),
             };
-            partition
-                .schedule
-                .note_ending(partition.clock().now_ms.saturating_sub(waited_ms));
+            cleaner
+                .core
+                .agenda
+                .note_ending(cleaner.core.clock().now_ms.saturating_sub(waited_ms));
         }
         Ok(())
     }

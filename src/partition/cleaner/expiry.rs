@@ -1,9 +1,10 @@
 //! What time ends: retention, the compaction lag, tombstones and idle producers.
 
-use super::{Clock, JobError, TICK};
+use super::{Cleaner, JobError, TICK};
 use crate::lifetime::Rules;
-use crate::model::{ApiError, LogConfig, Offset};
-use crate::partition::Partition;
+use crate::model::{LogConfig, Offset};
+use crate::partition::WriteError;
+use crate::partition::clock::Clock;
 use crate::partition::entry::Command;
 
 /// Records that arrive with old timestamps stay this long, as they may until Kafka's next check.
@@ -20,26 +21,26 @@ enum Search {
     Tombstones,
 }
 
-impl Partition {
+impl Cleaner {
     pub(super) fn is_expiry_due(&self, clock: &mut Clock) -> bool {
-        let config = self.config.borrow();
-        self.writing_epoch().is_ok()
-            && (self.has_stale_rules()
+        let config = self.core.config();
+        self.sequencer.writing_epoch().is_ok()
+            && (self.sequencer.has_stale_rules()
                 | self.plain_expiry(&config, clock).is_some()
                 | self.is_search_due(Search::Mature, &config, clock)
                 | self.is_search_due(Search::Tombstones, &config, clock))
     }
 
     pub(super) async fn expire(&self, clock: &mut Clock) -> Result<(), JobError> {
-        let config = self.config();
-        if self.writing_epoch().is_err() {
+        let config = self.core.config().clone();
+        if self.sequencer.writing_epoch().is_err() {
             return Ok(());
         }
-        if self.has_stale_rules() {
-            self.sequence_rules()?;
+        if self.sequencer.has_stale_rules() {
+            self.sequencer.sequence_rules()?;
         }
         while let Some(command) = self.plain_expiry(&config, clock) {
-            self.command(command).await?;
+            self.sequencer.command(command).await?;
         }
         if self.is_search_due(Search::Mature, &config, clock) {
             self.schedule.search_at[Search::Mature as usize].set(clock.uptime + TICK);
@@ -48,38 +49,41 @@ impl Partition {
         if self.is_search_due(Search::Tombstones, &config, clock) {
             self.schedule.search_at[Search::Tombstones as usize].set(clock.uptime + TICK);
             let horizon_ms = clock.now_ms.saturating_sub(config.delete_retention_ms);
-            let below = self.log.offset_after_time(horizon_ms).await?;
-            let first = self.state.borrow().lifetimes.first_tombstone();
+            let below = self.core.log.offset_after_time(horizon_ms).await?;
+            let first = self.reader.state().lifetimes.first_tombstone();
             if first.is_some_and(|first| first < below) {
-                self.command(Command::ExpireTombstones { below }).await?;
+                self.sequencer
+                    .command(Command::ExpireTombstones { below })
+                    .await?;
             }
         }
         Ok(())
     }
 
     /// Tells the fold which records are now older than `min.compaction.lag.ms`.
-    pub(in crate::partition) async fn mature(&self) -> Result<(), ApiError> {
-        let config = self.config();
+    pub async fn mature(&self) -> Result<(), WriteError> {
+        let config = self.core.config().clone();
         if !Rules::is_lagged(&config) {
             return Ok(());
         }
         let horizon_ms = self
+            .core
             .clock()
             .now_ms
             .saturating_sub(config.min_compaction_lag_ms);
-        let below = self.log.offset_after_time(horizon_ms).await;
-        let below = below.map_err(|error| self.complain(error))?;
-        if below != self.state.borrow().lifetimes.mature_below() {
-            self.command(Command::Mature { below }).await?;
+        let below = self.core.log.offset_after_time(horizon_ms).await;
+        let below = below.map_err(|error| self.core.complain(error))?;
+        if below != self.reader.state().lifetimes.mature_below() {
+            self.sequencer.command(Command::Mature { below }).await?;
         }
         Ok(())
     }
 
     fn is_search_due(&self, search: Search, config: &LogConfig, clock: &mut Clock) -> bool {
-        let state = self.state.borrow();
+        let state = self.reader.state();
         let (oldest, wait_ms) = match search {
             Search::Mature if Rules::is_lagged(config) => {
-                let oldest = self.next_live(state.lifetimes.mature_below());
+                let oldest = self.reader.next_live(state.lifetimes.mature_below());
                 (Some(oldest), config.min_compaction_lag_ms)
             }
             Search::Tombstones if state.lifetimes.rules().is_some() => {
@@ -95,14 +99,14 @@ impl Partition {
         let Some(oldest) = oldest.filter(|&oldest| oldest < state.applied.offset) else {
             return false;
         };
-        let since_ms = self.log.appended_no_sooner_than(oldest);
+        let since_ms = self.core.log.appended_no_sooner_than(oldest);
         let search_at = self.schedule.search_at[search as usize].get();
         clock.has_passed(since_ms, wait_ms) && clock.has_reached(search_at)
     }
 
     /// A command that is due and needs no search. Applying it makes it due no more.
     fn plain_expiry(&self, config: &LogConfig, clock: &mut Clock) -> Option<Command> {
-        let state = self.state.borrow();
+        let state = self.reader.state();
         let start = self.retained_from(config, clock).min(state.settled.offset);
         if start > state.marks().log_start {
             return Some(Command::RetainFrom { start });
@@ -118,7 +122,7 @@ impl Partition {
             return Some(Command::ExpireTombstones { below });
         }
 
-        let is_crowded = self.shared.producers.get() >= self.shared.max_producers / 4 * 3;
+        let is_crowded = self.core.shared.producers.get() >= self.core.shared.max_producers / 4 * 3;
         let idle_ms = if is_crowded {
             CROWDED_PRODUCER_IDLE_MS
         } else {
@@ -136,11 +140,11 @@ impl Partition {
 
     /// Where retention would have the log start. As in Kafka, it takes whole segments.
     fn retained_from(&self, config: &LogConfig, clock: &mut Clock) -> Offset {
-        let mut start = self.marks().log_start;
+        let mut start = self.reader.marks().log_start;
         if !config.delete {
             return start;
         }
-        let segments = self.log.segments();
+        let segments = self.core.log.segments();
         let gone = segments.partition_point(|segment| segment.summary().end_offset <= start);
         let kept = segments[gone..].iter().map(|segment| segment.summary());
         let mut size_bytes: u64 = kept.clone().map(|summary| summary.size_bytes).sum();

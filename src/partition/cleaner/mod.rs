@@ -3,20 +3,26 @@
 //! Only a leader decides that records end, and it appends each decision as a command. Every
 //! replica seals, sweeps, merges and checkpoints its own files.
 
-mod clock;
 mod compaction;
 mod expiry;
 mod queue;
 mod sweep;
 
 use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 
-use clock::{Clock, LogClock};
-pub use queue::Cleaner;
+pub use queue::JobQueues;
 
-use super::Partition;
-use crate::model::{ApiError, Offset};
+use super::checkpointer::Checkpointer;
+use super::clock::Clock;
+use super::core::Core;
+use super::reader::Reader;
+use super::sequencer::Sequencer;
+use super::settler::Settler;
+use super::{Unavailable, WriteError};
+use crate::key_index::KeyIndex;
+use crate::model::Offset;
 use crate::storage::StorageError;
 
 /// How often each partition is asked whether anything is due.
@@ -28,7 +34,7 @@ const REST: Duration = Duration::from_secs(30);
 
 /// Kinds of work. Each has its own queue, so that a long job holds up no deadline of another kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Job {
+enum Job {
     /// Short jobs: sealing, retention and other expiry, checkpoints, closing files.
     Tend,
     Sweep,
@@ -40,14 +46,20 @@ impl Job {
     const ALL: [Self; 4] = [Self::Tend, Self::Sweep, Self::Compact, Self::MergeKeys];
 }
 
-/// One partition's notes on its background work. A `Duration` is an uptime.
+/// One partition's.
+pub struct Cleaner {
+    core: Rc<Core>,
+    reader: Reader,
+    keys: Rc<KeyIndex>,
+    sequencer: Rc<Sequencer>,
+    settler: Rc<Settler>,
+    checkpointer: Rc<Checkpointer>,
+    schedule: Schedule,
+}
+
+/// A `Duration` is an uptime.
 #[derive(Default)]
-pub struct Schedule {
-    clock: LogClock,
-    /// Nothing is due before this, unless the partition changes.
-    next_look: Cell<Duration>,
-    /// When the first record ended that no segment has been marked for yet.
-    ended_since_ms: Cell<Option<i64>>,
+struct Schedule {
     rest_at: Cell<Option<Duration>>,
     /// When each search by append time may next be made.
     search_at: [Cell<Duration>; 2],
@@ -57,18 +69,7 @@ pub struct Schedule {
     retry_at: [Cell<Duration>; 4],
 }
 
-impl Schedule {
-    pub fn look_again(&self) {
-        self.next_look.set(Duration::ZERO);
-    }
-
-    pub fn note_ending(&self, time_ms: i64) {
-        let earliest = |since: Option<i64>| Some(since.map_or(time_ms, |since| since.min(time_ms)));
-        self.ended_since_ms.update(earliest);
-    }
-}
-
-/// Why a chore stopped.
+/// Why a job stopped.
 enum JobError {
     Storage(StorageError),
     /// A command was not taken, which its partition has reported already.
@@ -81,22 +82,42 @@ impl From<StorageError> for JobError {
     }
 }
 
-impl From<ApiError> for JobError {
-    fn from(_: ApiError) -> Self {
+impl From<WriteError> for JobError {
+    fn from(_: WriteError) -> Self {
         Self::Refused
     }
 }
 
-impl Partition {
-    pub(super) fn clock(&self) -> Clock {
-        let last_stamp_ms = self.log.accepted().append_time_ms;
-        (self.schedule.clock).read(&**self.shared.scheduler(), last_stamp_ms)
+impl From<Unavailable> for JobError {
+    fn from(_: Unavailable) -> Self {
+        Self::Refused
+    }
+}
+
+impl Cleaner {
+    pub fn new(
+        core: &Rc<Core>,
+        reader: &Reader,
+        keys: &Rc<KeyIndex>,
+        sequencer: &Rc<Sequencer>,
+        settler: &Rc<Settler>,
+        checkpointer: &Rc<Checkpointer>,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            core: core.clone(),
+            reader: reader.clone(),
+            keys: keys.clone(),
+            sequencer: sequencer.clone(),
+            settler: settler.clone(),
+            checkpointer: checkpointer.clone(),
+            schedule: Schedule::default(),
+        })
     }
 
     fn is_due(&self, job: Job, clock: &mut Clock) -> bool {
         match job {
             Job::Tend => {
-                let checkpoint_due = self.checkpoints.due_ms();
+                let checkpoint_due = self.checkpointer.due_ms();
                 let rest_due = self.schedule.rest_at.get();
                 self.should_seal(clock)
                     | self.is_expiry_due(clock)
@@ -111,9 +132,9 @@ impl Partition {
     }
 
     async fn run(&self, job: Job) -> Result<(), JobError> {
-        self.check_open()?;
-        self.review_segments();
-        let clock = &mut self.clock();
+        self.core.check_open()?;
+        self.reader.review_segments();
+        let clock = &mut self.core.clock();
         match job {
             Job::Tend => self.tend(clock).await,
             Job::Sweep => Ok(self.sweep(self.plan_sweep(clock)).await?),
@@ -127,14 +148,10 @@ impl Partition {
 
     async fn tend(&self, clock: &mut Clock) -> Result<(), JobError> {
         if self.should_seal(clock) {
-            self.log.seal().await;
+            self.core.log.seal().await;
         }
         if self.keys.damage().is_some() {
-            let _between_entries = self.folding.lock().await;
-            if let Some(damage) = self.keys.damage() {
-                let repaired = self.repair_key_index(damage).await;
-                repaired.inspect_err(|error| self.log.fail(error.clone()))?;
-            }
+            self.settler.repair_key_index().await?;
         }
         if self
             .schedule
@@ -142,8 +159,8 @@ impl Partition {
             .get()
             .is_some_and(|due| clock.has_reached(due))
         {
-            self.log.rest().await;
-            let holds_files = self.keys.rest() | self.log.holds_files();
+            self.core.log.rest().await;
+            let holds_files = self.keys.rest() | self.core.log.holds_files();
             self.schedule
                 .rest_at
                 .set(holds_files.then_some(clock.uptime + REST));
@@ -151,26 +168,27 @@ impl Partition {
         // One failing must not keep the other from its turn.
         let expired = self.expire(clock).await;
         if self
-            .checkpoints
+            .checkpointer
             .due_ms()
             .is_some_and(|due| clock.has_passed(due, 0))
         {
-            self.checkpoint().await?;
+            self.checkpointer.checkpoint().await?;
         }
         expired
     }
 
     fn should_seal(&self, clock: &mut Clock) -> bool {
         let Some(open) = self
+            .core
             .log
             .open_segment()
             .filter(|open| open.summary().record_count > 0)
         else {
             return false;
         };
-        let config = self.config.borrow();
+        let config = self.core.config();
         // Many partitions could otherwise close segments faster than the sweep merges them.
-        let segment_ms = match self.log.is_crowded() {
+        let segment_ms = match self.core.log.is_crowded() {
             true => config.segment_ms.max(CROWDED_SEGMENT_MS),
             false => config.segment_ms,
         };
@@ -179,23 +197,23 @@ impl Partition {
             false => segment_ms,
         };
         clock.has_passed(open.summary().first_append_ms, age_limit_ms)
-            || self.load_of(&open).wants_sweep(&config, clock)
+            || self.reader.load_of(&open).wants_sweep(&config, clock)
     }
 
     fn live_key_entries(&self) -> u64 {
-        let state = self.state.borrow();
-        let live = self.count_live(Offset(0)..state.applied.offset);
+        let state = self.reader.state();
+        let live = self.reader.count_live(Offset(0)..state.applied.offset);
         live * (1 + u64::from(state.lifetimes.lists_records_twice()))
     }
 
     async fn merge_keys(&self) -> Result<(), StorageError> {
         let keep_live = |entries: &mut Vec<crate::lifetime::KeyEntry>| {
-            let state = self.state.borrow();
+            let state = self.reader.state();
             entries.retain(|(_, slot)| state.lifetimes.liveness().is_live(slot.offset()));
         };
         self.keys.merge(self.live_key_entries(), keep_live).await?;
-        tracing::debug!(partition = %self.name, "merged keys");
-        self.checkpoints.request();
+        tracing::debug!(partition = %self.core.name, "merged keys");
+        self.core.agenda.request_checkpoint();
         Ok(())
     }
 }

@@ -5,8 +5,7 @@ use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use super::{Job, JobError, REST, TICK};
-use crate::partition::Partition;
+use super::{Cleaner, Job, JobError, REST, TICK};
 use crate::partition::shared::Shared;
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -17,13 +16,13 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 struct JobQueue {
-    waiting: RefCell<VecDeque<Weak<Partition>>>,
+    waiting: RefCell<VecDeque<Weak<Cleaner>>>,
     workers: Cell<usize>,
 }
 
 /// Lives on one shard.
 #[derive(Default)]
-pub struct Cleaner {
+pub struct JobQueues {
     queues: [JobQueue; 4],
     is_spilling: Cell<bool>,
 }
@@ -38,78 +37,77 @@ impl Job {
     }
 }
 
-impl Cleaner {
+impl JobQueues {
     /// Queues what is due on this partition.
-    pub fn look_at(self: &Rc<Self>, partition: &Rc<Partition>, uptime: Duration) {
-        let schedule = &partition.schedule;
-        if schedule.rest_at.get().is_none() && partition.log.holds_files() {
+    pub fn look_at(self: &Rc<Self>, cleaner: &Rc<Cleaner>, uptime: Duration) {
+        let schedule = &cleaner.schedule;
+        if schedule.rest_at.get().is_none() && cleaner.core.log.holds_files() {
             schedule.rest_at.set(Some(uptime + REST));
-            schedule.look_again();
+            cleaner.core.agenda.look_again();
         }
-        if uptime < schedule.next_look.get() || partition.check_open().is_err() {
+        if uptime < cleaner.core.agenda.next_look() || cleaner.core.check_open().is_err() {
             return;
         }
-        partition.review_segments();
-        let state_bytes = partition.state.borrow().size_bytes();
-        partition.keys.account_state(state_bytes);
-        let mut clock = partition.clock();
+        cleaner.reader.review_segments();
+        cleaner.sequencer.forget_applied();
+        let state_bytes = cleaner.reader.state().size_bytes();
+        cleaner.keys.account_state(state_bytes);
+        let mut clock = cleaner.core.clock();
         for job in Job::ALL {
             let (n, queue) = (job as usize, &self.queues[job as usize]);
             if !schedule.is_queued[n].get()
                 && clock.has_reached(schedule.retry_at[n].get())
-                && partition.is_due(job, &mut clock)
+                && cleaner.is_due(job, &mut clock)
             {
                 schedule.is_queued[n].set(true);
-                queue
-                    .waiting
-                    .borrow_mut()
-                    .push_back(Rc::downgrade(partition));
+                queue.waiting.borrow_mut().push_back(Rc::downgrade(cleaner));
                 if queue.workers.get() < job.max_workers() {
                     queue.workers.update(|workers| workers + 1);
                     let work = Box::pin(self.clone().work(job));
-                    partition.shared.scheduler().spawn(work);
+                    cleaner.core.scheduler().spawn(work);
                 }
             }
         }
-        schedule
-            .next_look
-            .set(clock.next_deadline().min(uptime + LONGEST_WAIT));
+        cleaner
+            .core
+            .agenda
+            .look_at(clock.next_deadline().min(uptime + LONGEST_WAIT));
     }
 
     async fn work(self: Rc<Self>, job: Job) {
         let (n, queue) = (job as usize, &self.queues[job as usize]);
         let next = || queue.waiting.borrow_mut().pop_front();
-        while let Some(partition) = next() {
-            let Some(partition) = partition.upgrade() else {
+        while let Some(cleaner) = next() {
+            let Some(cleaner) = cleaner.upgrade() else {
                 continue;
             };
-            let busy = partition.busy();
-            let wait = match partition.run(job).await {
+            let busy = cleaner.core.busy();
+            let wait = match cleaner.run(job).await {
                 Ok(()) => Duration::ZERO,
                 Err(JobError::Refused) => RETRY,
                 Err(JobError::Storage(error)) => {
                     let is_damage = error.is_damage();
-                    partition.complain(error);
+                    cleaner.core.complain(error);
                     if is_damage { DAMAGE_RETRY } else { RETRY }
                 }
             };
             drop(busy);
-            let uptime = partition.shared.scheduler().uptime();
+            let uptime = cleaner.core.uptime();
             // Short jobs wait for the next tick, so that none can spin.
             let wait = wait.max(TICK / 2 * u32::from(job == Job::Tend));
-            partition.schedule.retry_at[n].set(uptime + wait);
-            partition.schedule.is_queued[n].set(false);
-            partition.schedule.look_again();
-            partition.shared.scheduler().pause().await;
-            self.look_at(&partition, uptime);
+            cleaner.schedule.retry_at[n].set(uptime + wait);
+            cleaner.schedule.is_queued[n].set(false);
+            cleaner.core.agenda.look_again();
+            cleaner.core.scheduler().pause().await;
+            self.look_at(&cleaner, uptime);
         }
         queue.workers.update(|workers| workers - 1);
     }
 
     /// A busy partition keeps its own key table in bounds. This takes memory from the others too.
-    pub fn trim_key_memory(self: &Rc<Self>, shared: &Shared, partitions: &[Rc<Partition>]) {
+    pub fn trim_key_memory(self: &Rc<Self>, shared: &Shared, cleaners: &[Rc<Cleaner>]) {
         while shared.key_memory.are_filters_too_large()
-            && let Some(largest) = partitions
+            && let Some(largest) = cleaners
                 .iter()
                 .max_by_key(|p| p.keys.largest_filter_bytes())
             && largest.keys.largest_filter_bytes() > 0
@@ -119,21 +117,21 @@ impl Cleaner {
         if !shared.key_memory.are_tables_too_large() || self.is_spilling.replace(true) {
             return;
         }
-        let mut by_size = partitions.to_vec();
-        by_size.sort_by_key(|partition| std::cmp::Reverse(partition.keys.table_bytes()));
-        let cleaner = self.clone();
+        let mut by_size = cleaners.to_vec();
+        by_size.sort_by_key(|cleaner| std::cmp::Reverse(cleaner.keys.table_bytes()));
+        let queues = self.clone();
         shared.scheduler().spawn(Box::pin(async move {
-            for partition in by_size {
-                let _busy = partition.busy();
-                let _between_entries = partition.folding.lock().await;
-                if partition.check_open().is_err() || !partition.keys.must_spill() {
+            for cleaner in by_size {
+                let _busy = cleaner.core.busy();
+                let turn = cleaner.core.turns.fold().await;
+                if cleaner.core.check_open().is_err() || !cleaner.keys.must_spill() {
                     break;
                 }
-                if let Err(error) = partition.spill_keys(true).await {
-                    partition.complain(error);
+                if let Err(error) = cleaner.settler.spill_keys(&turn).await {
+                    cleaner.core.complain(error);
                 }
             }
-            cleaner.is_spilling.set(false);
+            queues.is_spilling.set(false);
         }));
     }
 }

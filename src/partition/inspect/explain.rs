@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 
 use super::Inspection;
 use super::print::{describe, show};
+use crate::lifetime::markers_of;
 use crate::model::Offset;
 use crate::partition::Partition;
 use crate::partition::entry::{Command, Entry};
-use crate::partition::validate::markers_of;
 use crate::record::MAX_INFLATED_BYTES;
 use crate::storage::StoredFrame;
 
@@ -39,9 +39,9 @@ impl Inspection {
             let weigh = async |frame| evidence.weigh(partition, offset, &frame);
             self.survey.each_frame(part, weigh).await?;
         }
-        let state = partition.state.borrow();
+        let state = partition.reader().state();
         let verdict = match (
-            partition.is_live(offset),
+            partition.reader().is_live(offset),
             evidence.cause,
             state.lifetimes.rules(),
         ) {
@@ -89,7 +89,7 @@ impl Evidence {
             }
             _ => return Ok(()),
         };
-        let state = partition.state.borrow();
+        let state = partition.reader().state();
         let counts = state.is_committed_data(&batch.header);
         self.is_aborted |= is_own && !counts && !batch.header.control;
         let rules = state.lifetimes.rules();

@@ -55,7 +55,7 @@ impl Inspection {
 
     /// Reads the whole key index. Its damage loses nothing, since the broker makes it again.
     pub async fn key_index_damage(&self) -> Option<StorageError> {
-        self.partition.as_ref()?.keys.verify().await.err()
+        self.partition.as_ref()?.keys().verify().await.err()
     }
 
     pub async fn close(self) {

@@ -77,7 +77,11 @@ impl Inspection {
     }
 
     fn fate(&self, offset: Offset) -> &'static str {
-        match self.partition.as_ref().map(|it| it.is_live(offset)) {
+        match self
+            .partition
+            .as_ref()
+            .map(|it| it.reader().is_live(offset))
+        {
             Some(true) => "live",
             Some(false) => "ended",
             None => "unknown",

@@ -4,25 +4,23 @@
 //! written for those that are lost. Without a checkpoint that is all of them, and they are renumbered.
 
 use std::ops::Range;
-use std::rc::Rc;
 
 use anyhow::Result;
 
 use super::Inspection;
 use crate::lifetime::{Cleaning, DigestSeed};
 use crate::model::{LeaderEpoch, LogIndex, Offset};
-use crate::partition::checkpoint::{self, Runs};
+use crate::partition::checkpointer::{self, Runs};
 use crate::partition::entry::{self, Command, Entry};
 use crate::partition::shared::Shared;
-use crate::partition::state::State;
-use crate::partition::transactions::Position;
+use crate::partition::state::{Position, State};
 use crate::partition::{Partition, Resources};
 use crate::record::MAX_INFLATED_BYTES;
 use crate::storage::{Frame, FrameHeader, Repair, StorageError, StoredFrame, Survey, Tip, blob};
 
 impl Inspection {
     fn saved_state(&self) -> Option<(State, Runs)> {
-        checkpoint::decode(self.survey.saved.as_ref()?, &self.survey.dir).ok()
+        checkpointer::decode(self.survey.saved.as_ref()?, &self.survey.dir).ok()
     }
 
     /// The offsets that no frame is left for, in order.
@@ -99,13 +97,14 @@ impl Inspection {
                 .lifetimes
                 .end_lost(hole.start..hole.end.min(applied.offset));
         }
-        let state = blob::serialize(&(state, runs), Vec::new());
+        let state = blob::serialize(&(state.to_stored(), runs), Vec::new());
         copy.to.finish(applied.index, &state).await?;
 
         let partition = Partition::open(shared, &self.spec, None).await?;
         let tidied = async {
-            partition.tidy_transactions(&holes).await?;
-            anyhow::Ok(partition.checkpoint().await?)
+            tidy_transactions(&partition, &holes).await?;
+            partition.core().agenda.request_checkpoint();
+            anyhow::Ok(partition.save().await?)
         };
         let outcome = tidied.await;
         partition.close().await;
@@ -196,33 +195,35 @@ impl Copy<'_> {
     }
 }
 
-impl Partition {
-    /// Makes up for commit and abort records that lay in the holes.
-    async fn tidy_transactions(self: &Rc<Self>, holes: &[Range<Offset>]) -> Result<()> {
-        for it in self.producers() {
-            let precedes_hole = |start| holes.iter().any(|hole| start < hole.end);
-            if it.transaction_start.is_some_and(precedes_hole) {
-                self.end_transaction(it.producer, false, it.coordinator_epoch)
-                    .await?;
-            }
+/// Makes up for commit and abort records that lay in the holes.
+async fn tidy_transactions(partition: &Partition, holes: &[Range<Offset>]) -> Result<()> {
+    for it in partition.producers() {
+        let precedes_hole = |start| holes.iter().any(|hole| start < hole.end);
+        if it.transaction_start.is_some_and(precedes_hole) {
+            partition
+                .end_transaction(it.producer, false, it.coordinator_epoch)
+                .await?;
         }
-        // A consumer that meets no abort record takes the producer's later batches for aborted too.
-        let mut cleaning = Cleaning::default();
-        let aborted = self.state.borrow().transactions.all_aborted();
-        for (id, offsets) in aborted {
-            if holes.iter().any(|hole| hole.contains(&offsets.end)) {
-                cleaning.ended.insert(offsets.end);
-                let mut walk = self.walk(offsets, usize::MAX);
-                while let Some(frame) = walk.next().await? {
-                    if entry::batch_of(&frame)?.header.producer_id == id {
-                        cleaning.ended.insert_range(frame.header.offsets());
-                    }
+    }
+    // A consumer that meets no abort record takes the producer's later batches for aborted too.
+    let mut cleaning = Cleaning::default();
+    let aborted = partition.reader().state().transactions.all_aborted();
+    for (id, offsets) in aborted {
+        if holes.iter().any(|hole| hole.contains(&offsets.end)) {
+            cleaning.ended.insert(offsets.end);
+            let mut walk = partition.reader().walk(offsets, usize::MAX);
+            while let Some(frame) = walk.next().await? {
+                if entry::batch_of(&frame)?.header.producer_id == id {
+                    cleaning.ended.insert_range(frame.header.offsets());
                 }
             }
         }
-        if !cleaning.ended.is_empty() {
-            self.command(Command::Clean(cleaning)).await?;
-        }
-        Ok(())
     }
+    if !cleaning.ended.is_empty() {
+        partition
+            .sequencer()
+            .command(Command::Clean(cleaning))
+            .await?;
+    }
+    Ok(())
 }

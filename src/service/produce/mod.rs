@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use smallvec::SmallVec;
 
 use self::check::Checker;
@@ -169,7 +169,7 @@ impl Service {
     ) -> Scatter<Produced> {
         let timed = |job: Job| job.map(|(route, prepared)| (route, (prepared, timeout)));
         let produce = |partition: Rc<Partition>, (prepared, timeout)| {
-            partition.produce_within(prepared, timeout)
+            partition.produce(prepared, timeout).err_into()
         };
         self.cluster.scatter(jobs.into_iter().map(timed), produce)
     }

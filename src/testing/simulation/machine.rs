@@ -160,7 +160,8 @@ impl Machine {
             now_ms: self.process.now_ms(),
             max_inflated_bytes: MAX_INFLATED_BYTES,
         };
-        let produced = partition::prepare(batch, &validator).map(|batch| partition.produce(batch));
+        let produced =
+            partition::prepare(batch, &validator).map(|batch| partition.produce(batch, None));
         Box::pin(async { Ok(produced?.await?.base_offset) })
     }
 }

@@ -15,6 +15,7 @@ mod model;
 mod network;
 mod node;
 mod observe;
+pub mod one_log;
 mod process;
 mod replicated;
 mod script;

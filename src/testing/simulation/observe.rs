@@ -6,8 +6,8 @@ use fastrand::Rng;
 
 use super::model::{Model, Standing, Stored};
 use super::wire::{self, Delivered, Reading};
-use crate::model::{ApiError, ErrorCode, Offset};
-use crate::partition::{FetchQuery, Partition, TimeQuery};
+use crate::model::{ApiError, Offset};
+use crate::partition::{FetchQuery, Partition, ReadError, TimeQuery};
 
 /// The query, whether it was for committed records only, and the answer.
 type Lookup = (TimeQuery, bool, Option<(Offset, i64)>);
@@ -205,7 +205,7 @@ async fn is_in_range(partition: &Partition, offset: usize) -> Result<bool, ApiEr
         committed_only: false,
     };
     match partition.fetch(query).await {
-        Err(error) if error.code == ErrorCode::OffsetOutOfRange => Ok(false),
-        other => other.map(|_| true),
+        Err(ReadError::OutOfRange { .. }) => Ok(false),
+        other => Ok(other.map(|_| true)?),
     }
 }

@@ -226,14 +226,16 @@ impl Topic {
                 let produced = machine.produce(partition, &self.spec, payload.bytes.clone());
                 Box::pin(produced.map_ok(move |base| assert_eq!(base, due, "a wrong offset")))
             }
-            &Op::Begin(producer) => Box::pin(partition.begin_transaction(producer, 0)),
-            &Op::End(producer, commit) => Box::pin(partition.end_transaction(producer, commit, 0)),
+            &Op::Begin(producer) => Box::pin(partition.begin_transaction(producer, 0).err_into()),
+            &Op::End(producer, commit) => {
+                Box::pin(partition.end_transaction(producer, commit, 0).err_into())
+            }
             &Op::DeleteRecords(before) => {
                 let deleted = partition.delete_records(Some(Offset(before as i64)));
-                Box::pin(deleted.map_ok(drop))
+                Box::pin(deleted.map_ok(drop).err_into())
             }
             // The config carries it. This only makes sure that the partition takes writes.
-            Op::ChangeRule(_) => Box::pin(partition.append(&[], None).map_ok(drop)),
+            Op::ChangeRule(_) => Box::pin(partition.append(&[], None).map_ok(drop).err_into()),
             // A log follows the level at its next key marker, also at one that it refuses.
             Op::RaiseFormat => {
                 let record = Sent {
@@ -243,7 +245,7 @@ impl Topic {
                 };
                 let batch = wire::encode(&[record.into()], 0, Codec::None, None);
                 drop(machine.produce(partition, &self.spec, batch));
-                Box::pin(partition.append(&[], None).map_ok(drop))
+                Box::pin(partition.append(&[], None).map_ok(drop).err_into())
             }
         }
     }

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_channel::oneshot;
-use futures_util::FutureExt;
 use futures_util::future::Shared;
+use futures_util::{FutureExt, TryFutureExt};
 
 use super::broker::{Node, Phase};
 use super::client::{Addressee, Client, REQUEST_TIMEOUT, is_passing};
@@ -240,6 +240,8 @@ impl Connection {
         let mut prepared: Prepared = partition::prepare(batch, &validator)?;
         prepared.is_follower = is_follower;
         let partition = self.node.partitions.get(topic.key(index))?;
-        Ok(partition.produce_within(prepared, Some(PRODUCE_TIMEOUT)))
+        Ok(partition
+            .produce(prepared, Some(PRODUCE_TIMEOUT))
+            .err_into())
     }
 }

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 
 use super::stalling::{Gates, StallingDisk};
 use crate::model::{ApiError, Codec, NodeId, Offset, Producer, TopicConfig};
@@ -214,7 +215,7 @@ impl Stage {
     }
 
     pub fn replica(&self, node: usize, number: usize) -> Result<Rc<Partition>, ApiError> {
-        self.on(node).partitions.get(self.placed[number].0.key)
+        Ok(self.on(node).partitions.get(self.placed[number].0.key)?)
     }
 
     /// The node that serves the partition.
@@ -296,7 +297,7 @@ impl Stage {
         value: impl Into<Vec<u8>>,
     ) -> impl Future<Output = Result<Offset, ApiError>> + 'static {
         let record = (Bytes::from(key.to_owned()), Some(value.into().into()));
-        self.led(number).append(&[record], None)
+        self.led(number).append(&[record], None).err_into()
     }
 
     /// One record of an idempotent producer, to partition 0.
@@ -315,7 +316,7 @@ impl Stage {
             max_inflated_bytes: MAX_INFLATED_BYTES,
         };
         let prepared = prepare(batch.finish().unwrap(), &validator)?;
-        let produced = self.world.block_on(self.led(0).produce(prepared))?;
+        let produced = self.world.block_on(self.led(0).produce(prepared, None))?;
         Ok(produced.base_offset)
     }
 

@@ -69,7 +69,7 @@ pub async fn read(server: Rc<Server>, order: Order) -> Vec<Outcome> {
 async fn read_one(partitions: &Partitions, ask: &Ask, query: FetchQuery) -> Outcome {
     let partition = partitions.get(ask.key)?;
     check_leader_epoch(&partition, ask.leader_epoch)?;
-    partition.fetch(query).await
+    Ok(partition.fetch(query).await?)
 }
 
 /// Waits until a partition fails, or its consumer could read past the `seen` end.

@@ -1,0 +1,98 @@
+//! Weighs segments against the ended set.
+
+use std::rc::Rc;
+
+use super::Reader;
+use crate::storage::{Segment, Summary};
+
+const REVIEWED_AT_ONCE: usize = 64;
+
+/// How much of a segment is still needed.
+pub struct Load {
+    pub summary: Summary,
+    pub segment: Rc<Segment>,
+    /// Ended, settled, and still stored.
+    pub dead_records: u64,
+    /// Assumes that its records are of one size.
+    pub dead_bytes: u64,
+    is_settled: bool,
+}
+
+impl Load {
+    pub fn is_dead(&self) -> bool {
+        self.is_settled && self.dead_records == self.summary.record_count
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.summary.size_bytes - self.dead_bytes
+    }
+}
+
+impl Reader {
+    pub fn load_of(&self, segment: &Rc<Segment>) -> Load {
+        let (summary, settled) = (segment.summary(), self.state.borrow().settled);
+        let split = settled
+            .offset
+            .max(summary.base_offset)
+            .min(summary.end_offset);
+        let needed =
+            self.count_live(summary.base_offset..split) + (summary.end_offset - split) as u64;
+        let dead_records = summary.record_count.saturating_sub(needed);
+        let size = u128::from(summary.size_bytes) * u128::from(dead_records);
+        Load {
+            summary,
+            segment: segment.clone(),
+            dead_records,
+            dead_bytes: (size / u128::from(summary.record_count.max(1))) as u64,
+            is_settled: summary.last_index <= settled.index,
+        }
+    }
+
+    pub fn segment_loads(&self) -> Vec<Load> {
+        self.core
+            .log
+            .segments()
+            .iter()
+            .map(|segment| self.load_of(segment))
+            .collect()
+    }
+
+    /// Starts the clock of each segment that has come to hold an ended record.
+    pub fn review_segments(&self) {
+        let now_ms = self.core.clock().now_ms;
+        let since_ms = self.core.agenda.take_first_ending().unwrap_or(now_ms);
+        // One count clears a whole row of segments, unless something in it has ended.
+        for row in self.core.log.segments().chunks(REVIEWED_AT_ONCE) {
+            let (start, end) = (
+                row[0].summary().base_offset,
+                row[row.len() - 1].summary().end_offset,
+            );
+            let has_ended = self.count_live(start..end) < (end - start) as u64;
+            for segment in row {
+                let is_due = match segment.summary().dirty_since_ms {
+                    // The time of day was ahead when it was noted.
+                    Some(noted_ms) => noted_ms > now_ms,
+                    None => has_ended && self.load_of(segment).dead_records > 0,
+                };
+                if is_due {
+                    segment.set_dirty_since(Some(since_ms.min(now_ms)));
+                }
+            }
+        }
+    }
+
+    /// As [`Self::load_of`] just after a review, and cheap for a segment that it found clean.
+    pub fn reviewed_load(&self, segment: &Rc<Segment>) -> Load {
+        let summary = segment.summary();
+        if summary.dirty_since_ms.is_some() {
+            return self.load_of(segment);
+        }
+        Load {
+            summary,
+            segment: segment.clone(),
+            dead_records: 0,
+            dead_bytes: 0,
+            is_settled: summary.last_index <= self.state.borrow().settled.index,
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Admits a batch: its producer's sequence, its markers' offsets, and the room that it needs.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::Sequencer;
+use super::ticket::Ticket;
+use crate::lifetime::Marker;
+use crate::model::{Codec, Offset, Producer};
+use crate::partition::error::ProducerFault;
+use crate::partition::state::Step;
+use crate::partition::{Prepared, WriteError, entry};
+use crate::record::BatchBuilder;
+use crate::runtime::within;
+
+/// The largest batch with markers that is still taken when the disk is nearly full.
+const RESERVE_BATCH_BYTES: usize = 64 << 10;
+/// For this long, what the last leader refused may still be on its way here.
+const NEW_LEADER: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Produced {
+    pub base_offset: Offset,
+    pub log_append_time: Option<i64>,
+    pub log_start: Offset,
+}
+
+impl Sequencer {
+    /// A timeout leaves open whether the batch is stored.
+    pub fn produce(
+        self: &Rc<Self>,
+        prepared: Prepared,
+        timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<Produced, WriteError>> + use<> {
+        let stamped = prepared.header().log_append_time;
+        let (answer, this) = (self.answer(self.sequence_batch(&prepared)), self.clone());
+        async move {
+            let (base_offset, max_timestamp) = match timeout {
+                None => answer.await?,
+                Some(timeout) => {
+                    let outcome = within(this.core.scheduler(), timeout, answer).await;
+                    outcome.ok_or_else(|| WriteError::TimedOut {
+                        name: this.core.name.clone(),
+                        timeout,
+                    })??
+                }
+            };
+            Ok(Produced {
+                base_offset,
+                log_append_time: stamped.then_some(max_timestamp),
+                log_start: this.reader.marks().log_start,
+            })
+        }
+    }
+
+    /// Writes the broker's own keys and values as one atomic batch. Gives the first one's offset.
+    pub fn append(
+        self: &Rc<Self>,
+        records: &[(Bytes, Option<Bytes>)],
+        transaction: Option<Producer>,
+    ) -> impl Future<Output = Result<Offset, WriteError>> + use<> {
+        let (mut batch, now_ms) = (BatchBuilder::new(Codec::None), self.core.shared.now_ms());
+        if let Some(producer) = transaction {
+            batch.producer(producer, -1);
+            batch.transactional();
+        }
+        for (key, value) in records {
+            batch.push(now_ms, Some(key), value.as_deref(), &[]);
+        }
+        let sequenced = match records {
+            [] => self
+                .barrier()
+                .map(|ticket| (ticket, (self.core.log.accepted().end_offset, now_ms))),
+            _ => Prepared::own(batch.finish()).and_then(|batch| self.sequence_batch(&batch)),
+        };
+        let answer = self.answer(sequenced);
+        async move { Ok(answer.await?.0) }
+    }
+
+    /// Gives the batch's first offset and highest timestamp, or those of its earlier copy.
+    fn sequence_batch(&self, prepared: &Prepared) -> Result<(Ticket, (Offset, i64)), WriteError> {
+        let (batch, header) = (prepared.batch(), prepared.header());
+        self.sequence_rules()?;
+        if self.tip.borrow().rules.is_some() || prepared.markers().iter().any(Marker::is_about_key)
+        {
+            self.sequence_format_level()?;
+        }
+        let place = self.next_place(header.record_count as u32)?;
+        let copies = self.copies_needed(false)?;
+        let step = Step::Batch(header, place.base_offset);
+        let mut producer = None;
+        if let Some(sender) = header.producer() {
+            let state = self.producer_state(sender.id)?;
+            if let Some(first) = state.retried(header) {
+                let ticket = self.barrier()?;
+                let answer = (first.base_offset, first.max_timestamp);
+                return Ok((Ticket { copies, ..ticket }, answer));
+            }
+            state.check(sender, step)?;
+            if !state.has_sequence() {
+                self.check_first(sender, prepared)?;
+            }
+            producer = Some((sender, state));
+        }
+        prepared.check_at(place.base_offset, &self.core.name)?;
+        self.check_room(prepared)?;
+        if let Some((sender, state)) = producer {
+            self.note_in_flight(sender, state, step, &place);
+        }
+        let ticket = self.enqueue(entry::batch_frame(place, batch, prepared.markers()));
+        let answer = (place.base_offset, header.max_timestamp);
+        Ok((Ticket { copies, ..ticket }, answer))
+    }
+
+    /// A producer that the partition does not know may start at any sequence, since it may have
+    /// expired. It must not do so ahead of an earlier batch that is still to come.
+    fn check_first(&self, producer: Producer, prepared: &Prepared) -> Result<(), WriteError> {
+        let sent = prepared.header().base_sequence;
+        let is_new_leader = || {
+            self.core.log.terms().len() > 1
+                && self.core.uptime() < self.tip.borrow().since + NEW_LEADER
+        };
+        let may_arrive = match () {
+            () if prepared.is_follower => false,
+            () if sent > 0 && is_new_leader() => true,
+            () => return Ok(()),
+        };
+        let fault = ProducerFault::Overtakes { sent, may_arrive };
+        Err(WriteError::Producer { producer, fault })
+    }
+
+    /// The reserve is for what frees space, and for the broker's own state.
+    fn check_room(&self, prepared: &Prepared) -> Result<(), WriteError> {
+        let (core, size) = (&self.core, prepared.stored_bytes());
+        let may_free = !prepared.markers().is_empty() && size <= RESERVE_BATCH_BYTES;
+        let (free_bytes, reserve) = (core.shared.store.free_bytes(), core.shared.min_free_bytes);
+        let needed = match () {
+            () if core.is_internal => 0,
+            () if may_free => reserve / 2,
+            () => reserve + size as u64,
+        };
+        if free_bytes < needed {
+            let name = core.name.clone();
+            return Err(WriteError::DiskFull { name, free_bytes });
+        }
+        if self.keys.is_state_too_large()
+            && !core.is_internal
+            && !prepared.markers().iter().any(Marker::is_purge)
+        {
+            return Err(WriteError::StateTooLarge(core.name.clone()));
+        }
+        Ok(())
+    }
+}
