@@ -96,6 +96,7 @@ impl Cluster {
             }
             Request::Elect(key, to) => encode(Ok(self.mode.hand_over(key, to))),
             Request::Survivors(asked) => encode(Ok(self.survivors_here(&asked).await)),
+            Request::Group(request) => encode(self.relay_to_group(request).await),
             Request::Canvass(key) => {
                 encode(self.candidacy(key).map(|it| it.map(WireCandidacy::from)))
             }

@@ -18,6 +18,7 @@ mod mode;
 mod placement;
 mod planner;
 mod reconciler;
+mod relay;
 mod replicas;
 mod routing;
 mod saved_identity;
@@ -37,6 +38,7 @@ pub use member::Member;
 pub use metadata::{Metadata, Topic};
 pub use placement::Placement;
 pub use planner::{Layout, Planner};
+pub use relay::GroupRelay;
 pub use replicas::METADATA_LOG;
 pub use routing::{Route, Scatter};
 #[cfg(test)]

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use super::replicas::METADATA_LOG;
 use super::wire::{Request, WireCandidacy};
 use super::{Change, Cluster, ElectionError, Metadata, Topic, UpdateError};
-use crate::model::{ApiError, ErrorCode, FormatLevel, NodeId, Offset, PartitionKey};
+use crate::model::{ApiError, FormatLevel, NodeId, Offset, PartitionKey};
 use crate::partition::{Partitions, Unavailable};
 use crate::replication::Candidacy;
 use crate::runtime::within;

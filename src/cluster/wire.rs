@@ -39,6 +39,8 @@ pub(super) enum Request {
     Canvass(PartitionKey),
     /// With the highest term that any replica knows. Gives whether it has taken the lead.
     Seize(PartitionKey, u64),
+    /// For a group's coordinator, which alone knows what the bytes mean. Gives bytes.
+    Group(Vec<u8>),
 }
 
 /// A refusal is Kafka's error code, and its cause.

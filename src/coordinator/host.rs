@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 
 use super::{CoordinatorError, LeaderTerm, Quota};
 use crate::cluster::Cluster;
-use crate::model::{ErrorCode, PartitionKey, PartitionName};
+use crate::model::{PartitionKey, PartitionName};
 use crate::partition::{Partitions, Unavailable};
 use crate::runtime::{Pacer, Report, Shard, Signal};
 
@@ -124,6 +124,10 @@ impl<C: Coordinator> Host<C> {
         };
         let parts: Result<Vec<_>, _> = shard.call_all(gather).await.into_iter().collect();
         Ok(parts?.into_iter().flatten().collect())
+    }
+
+    pub fn quota(&self) -> &Rc<Quota> {
+        &self.quota
     }
 
     /// The coordinators that are at work on this shard.

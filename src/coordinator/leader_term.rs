@@ -133,6 +133,14 @@ impl LeaderTerm {
         written.map(|result| result.unwrap_or(Err(CoordinatorError::NotHere)))
     }
 
+    /// Moves the start of the log.
+    pub async fn delete_before(&self, offset: Offset) -> Result<(), CoordinatorError> {
+        let deleted = self.partition.delete_records(Some(offset)).await;
+        deleted
+            .map(drop)
+            .map_err(|error| self.write_failed(error.into()))
+    }
+
     /// Resolves when every write made so far is durable or has failed.
     pub fn settled(&self) -> impl Future<Output = ()> + use<> {
         let last = self.last_write.borrow().clone();

@@ -12,7 +12,10 @@ use kafka_protocol::protocol::{Decodable, Encodable, Request as _};
 use super::Context;
 use super::handlers::cluster::{cluster_info, features, replicas, topic_partitions, topics};
 use super::handlers::configs::{alter_configs, describe_configs, quotas};
-use super::handlers::groups::{group_admin, group_membership, offset_commit, offset_fetch};
+use super::handlers::groups::{
+    group_admin, group_membership, modern_groups, offset_commit, offset_fetch, share_fetch,
+    share_offsets,
+};
 use super::handlers::own;
 use super::handlers::records::{fetch, log_dirs, log_offsets};
 use super::handlers::security::{acls, users};
@@ -203,8 +206,15 @@ pub static APIS: &[Api] = &[
     api!(UnregisterBroker, 0..=0, Prompt, replicas::unregister_broker),
     api!(DescribeTransactions, 0..=0, Survey, drafted transaction_admin::describe_transactions),
     api!(ListTransactions, 0..=2, Survey, drafted transaction_admin::list_transactions),
-    // It is refused, but librdkafka waits in silence for ever unless it is advertised.
-    api!(ConsumerGroupHeartbeat, 0..=1, Prompt, group_membership::refuse_new_protocol),
+    api!(ConsumerGroupHeartbeat, 0..=1, Prompt, modern_groups::consumer_group_heartbeat),
+    api!(ConsumerGroupDescribe, 0..=1, Survey, drafted modern_groups::consumer_group_describe),
+    api!(ShareGroupHeartbeat, 1..=1, Prompt, modern_groups::share_group_heartbeat),
+    api!(ShareGroupDescribe, 1..=1, Survey, drafted modern_groups::share_group_describe),
+    api!(ShareFetch, 1..=1, Patient, raw share_fetch::share_fetch),
+    api!(ShareAcknowledge, 1..=1, Prompt, share_fetch::share_acknowledge),
+    api!(DescribeShareGroupOffsets, 0..=0, Survey, drafted share_offsets::describe),
+    api!(AlterShareGroupOffsets, 0..=0, Prompt, share_offsets::alter),
+    api!(DeleteShareGroupOffsets, 0..=0, Prompt, share_offsets::delete),
     own!(DescribePartitions, DescribePartitionsRequest, Survey, log_dirs::describe_partitions),
     own!(CountLive, CountLiveRequest, Prompt, own::count_live),
 ];
@@ -263,6 +273,10 @@ fn is_step(api: ApiId) -> bool {
     use ApiKey::*;
     let ApiId::Kafka(api) = api else { return false };
     matches!(api, Heartbeat | OffsetCommit | LeaveGroup | ListOffsets)
+        || matches!(
+            api,
+            ConsumerGroupHeartbeat | ShareGroupHeartbeat | ShareAcknowledge
+        )
         || matches!(api, InitProducerId | AddPartitionsToTxn | AddOffsetsToTxn)
         || matches!(
             api,

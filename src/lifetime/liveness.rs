@@ -111,6 +111,25 @@ impl Liveness {
         (range.end - range.start).max(0) as u64 - self.ended.count(range)
     }
 
+    /// The first stretch of `range` in which all are live.
+    pub fn first_live_run(&self, range: Range<Offset>) -> Option<Range<Offset>> {
+        let start = Some(self.next_live(range.start)).filter(|start| *start < range.end)?;
+        let is_whole = |end: Offset| self.count_live(start..end) == (end - start) as u64;
+        if is_whole(range.end) {
+            return Some(start..range.end);
+        }
+        let (mut whole_to, mut broken_at) = (start + 1, range.end);
+        while broken_at - whole_to > 1 {
+            let middle = whole_to + (broken_at - whole_to) / 2;
+            *(if is_whole(middle) {
+                &mut whole_to
+            } else {
+                &mut broken_at
+            }) = middle;
+        }
+        Some(start..whole_to)
+    }
+
     /// The offset after the last live one below `limit`.
     pub fn end_of_live_below(&self, limit: Offset) -> Option<Offset> {
         let (mut some_from, mut none_from) = (self.next_live(Offset(0)), limit);

@@ -12,6 +12,7 @@ mod keep;
 mod log_config;
 mod mirror;
 mod partitioner;
+mod pattern;
 mod quota;
 mod security_config;
 mod settings;
@@ -27,7 +28,7 @@ pub use dynamic_configs::{
 };
 pub use error::{ApiError, ErrorCode, Excerpt};
 pub use format_level::FormatLevel;
-pub use group_config::{COORDINATOR_SETTINGS, GROUP_SETTINGS, OffsetReset};
+pub use group_config::{COORDINATOR_SETTINGS, GROUP_SETTINGS, GroupConfig, OffsetReset};
 pub use ids::{
     LeaderEpoch, LogIndex, NodeId, Offset, PartitionKey, PartitionName, Producer, ShardId, TopicId,
 };
@@ -36,6 +37,7 @@ pub use log_config::LogConfig;
 pub use mirror::EachInto;
 pub(crate) use mirror::mirror;
 pub use partitioner::partition_for_key;
+pub use pattern::whole_name_pattern;
 pub use quota::{QuotaEntity, QuotaKind, QuotaName};
 pub use security_config::{
     ClientCertificates, KeySource, Mechanism, OAuthConfig, Password, SecurityConfig, TlsFiles,

@@ -1,5 +1,6 @@
 //! One open partition: it wires the parts, and is all that the layers above see of them.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -307,6 +308,11 @@ impl Partition {
         let state = self.reader.state();
         let unread = offset..state.marks().high_watermark;
         state.lifetimes.count_deliverable(unread)
+    }
+
+    /// The first stretch of these offsets in which no record has ended.
+    pub fn first_live_run(&self, offsets: Range<Offset>) -> Option<Range<Offset>> {
+        (self.reader.state().lifetimes.liveness()).first_live_run(offsets)
     }
 
     pub fn producers(&self) -> Vec<ProducerSummary> {

@@ -12,10 +12,10 @@ pub struct Feature {
 }
 
 /// Level 1 is the consumer protocol of KIP-848.
-pub const GROUP_VERSION: Feature = Feature::new("group.version", 0);
+pub const GROUP_VERSION: Feature = Feature::new("group.version", 1);
 
 /// Level 1 is the share groups of KIP-932.
-pub const SHARE_VERSION: Feature = Feature::new("share.version", 0);
+pub const SHARE_VERSION: Feature = Feature::new("share.version", 1);
 
 /// Level 2 is the transactions of KIP-890.
 pub const TRANSACTION_VERSION: Feature = Feature::new("transaction.version", 0);

@@ -39,7 +39,7 @@ pub use self::caller::{Caller, TimeSlice};
 pub use self::configs::{ConfigEntry, ConfigResource, ConfigResourceType};
 pub use self::delete_records::RecordDeletion;
 pub use self::discovery::{CoordinatorKey, PartitionView};
-pub use self::features::FeatureUpdate;
+pub use self::features::{FeatureUpdate, GROUP_VERSION, SHARE_VERSION};
 use self::login::Logins;
 pub use self::offsets::{LogPosition, LogQuery, check_leader_epoch};
 pub use self::partitions::LedPartition;

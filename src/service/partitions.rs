@@ -68,7 +68,7 @@ impl Service {
             let count = partition
                 .leader_epoch()
                 .map(|_| partition.survivors_from(offset));
-            ready(count)
+            ready(count.map_err(ApiError::from))
         });
         Ok(counts.await)
     }

@@ -125,6 +125,10 @@ fn a_single_node_of_format_1_serves_all_that_it_held() {
     assert_eq!(Vec::from_iter(offsets), [Offset::Offset(1); 2]);
 
     let mut wire = broker.connect();
+    eventually("a lag monitor can read the offsets", || {
+        crate::consumer_groups::monitored_commits(&mut wire)
+            .is_some_and(|it| it == ["v4 readers first-0 1", "v4 readers ledger-0 1"])
+    });
     assert_ne!(wire.describe("gone").error_code, 0);
     let users = wire.call(
         0,

@@ -180,11 +180,6 @@ fn brokerwide(wire: &mut Wire, key: ApiKey, version: i16) -> bool {
     let port = i32::from(wire.stream.peer_addr().unwrap().port());
     match key {
         ApiKey::Produce if version < 3 => old_produce_is_refused(wire, version),
-        ApiKey::ConsumerGroupHeartbeat => {
-            let refusal = wire.call(version, &ConsumerGroupHeartbeatRequest::default());
-            assert_eq!(refusal.error_code, ResponseError::UnsupportedVersion.code());
-            assert!(refusal.error_message.unwrap().contains("classic"));
-        }
         ApiKey::ApiVersions => {
             let request = ApiVersionsRequest::default()
                 .with_client_software_name(text("test"))
@@ -265,7 +260,10 @@ fn decodes(wire: &mut Wire, key: ApiKey, version: i16) -> bool {
     among! {
         JoinGroupRequest SyncGroupRequest HeartbeatRequest LeaveGroupRequest
         OffsetCommitRequest OffsetFetchRequest OffsetDeleteRequest
-        ListGroupsRequest DescribeGroupsRequest DeleteGroupsRequest
+        ListGroupsRequest DescribeGroupsRequest DeleteGroupsRequest ConsumerGroupHeartbeatRequest
+        ConsumerGroupDescribeRequest ShareGroupHeartbeatRequest ShareGroupDescribeRequest
+        ShareFetchRequest ShareAcknowledgeRequest DescribeShareGroupOffsetsRequest
+        AlterShareGroupOffsetsRequest DeleteShareGroupOffsetsRequest
         AddPartitionsToTxnRequest AddOffsetsToTxnRequest TxnOffsetCommitRequest EndTxnRequest
         ListTransactionsRequest DescribeTransactionsRequest DescribeProducersRequest
         SaslHandshakeRequest SaslAuthenticateRequest

@@ -118,6 +118,12 @@ fn name_bytes(instance: &Option<String>, protocol_type: &str) -> usize {
     2 * instance.as_ref().map_or(0, String::len) + protocol_type.len()
 }
 
+impl Protocol {
+    pub fn size_bytes(&self) -> usize {
+        size_of::<Self>() + self.name.len() + self.metadata.len()
+    }
+}
+
 impl Profile {
     pub fn metadata(&self, protocol: &str) -> Option<&Bytes> {
         let found = self.protocols.iter().find(|known| known.name == protocol);
@@ -126,10 +132,15 @@ impl Profile {
 
     /// About how much memory a member with this profile takes, less its assignment.
     pub fn size_bytes(&self) -> usize {
-        let each = |p: &Protocol| size_of::<Protocol>() + p.name.len() + p.metadata.len();
         // The client's id is also part of the member's.
         let names = 2 * self.client_id.len() + self.client_host.len();
-        2 * size_of::<Member>() + names + self.protocols.iter().map(each).sum::<usize>()
+        2 * size_of::<Member>()
+            + names
+            + self
+                .protocols
+                .iter()
+                .map(Protocol::size_bytes)
+                .sum::<usize>()
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::Groups;
-use super::group::Group;
+use super::membership::Membership;
 use super::offsets::Offsets;
 use crate::cluster::Cluster;
 use crate::runtime::{Pacer, Report, Shard};
@@ -20,7 +20,7 @@ pub async fn report(shard: Rc<Shard>) -> Report {
         let mut states = BTreeMap::new();
         let (mut series, mut jobs) = (Vec::new(), Vec::new());
         let metadata = cluster.metadata();
-        let look = |id: &str, group: &Group, offsets: &Offsets| {
+        let look = |id: &str, group: &Membership, offsets: &Offsets| {
             *states.entry(group.state()).or_insert(0.0) += 1.0;
             let id = Rc::<str>::from(id);
             for (key, commit) in offsets.committed() {

@@ -1,19 +1,23 @@
-//! Consumer groups and their committed offsets, kept in `__consumer_offsets`.
+//! Groups of every kind and their offsets, kept in `__consumer_offsets`.
 
+mod classic;
 mod coordinator;
-mod group;
+pub mod delivery;
 mod member;
+mod membership;
 mod metrics;
+pub mod modern;
 mod offsets;
 mod records;
 mod table;
 #[cfg(test)]
 mod tests;
+mod wire;
 
 use std::rc::Rc;
 
-pub use coordinator::{Listing, Position, Taken};
-pub use group::Description;
+pub use classic::Description;
+pub use coordinator::{Beat, GroupCoordinator, Listing, Position, Taken};
 pub use member::{Identity, Join, Joined, MemberSummary, Profile, Protocol, Sync, Synced};
 pub use offsets::Commit;
 pub use table::CommitRequest;
@@ -21,11 +25,12 @@ pub use table::CommitRequest;
 use crate::coordinator::Host;
 use crate::runtime::Shard;
 
-pub type Groups = Host<coordinator::GroupCoordinator>;
+pub type Groups = Host<GroupCoordinator>;
 
-/// Starts this shard's coordinators, which share `memory_bytes`.
+/// Starts this shard's coordinators and share groups' queues, which share `memory_bytes`.
 pub fn start(shard: &Rc<Shard>, memory_bytes: usize) {
-    Groups::start(shard, memory_bytes);
+    let groups = Groups::start(shard, memory_bytes);
+    delivery::Deliveries::start(shard, groups.quota().clone());
     let this = shard.clone();
     shard.report_with(move || metrics::report(this.clone()));
 }

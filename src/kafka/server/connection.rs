@@ -27,6 +27,7 @@ use crate::partition::ProducerOrder;
 use crate::runtime::Socket;
 use crate::security::Principal;
 use crate::service::TimeSlice;
+use crate::service::groups::ShareConnection;
 
 /// Lives on one shard from start to end.
 pub struct Connection {
@@ -40,6 +41,7 @@ pub struct Connection {
     pub session: Session,
     pub throttling: Throttling,
     pub fetch: fetch::State,
+    pub share: ShareConnection,
     pub producers: RefCell<ProducerOrder>,
     listener: usize,
     /// Set by a handler whose answer is to be the last.
@@ -69,6 +71,7 @@ impl Connection {
             session: Session::default(),
             throttling: Throttling::default(),
             fetch: fetch::State::default(),
+            share: ShareConnection::default(),
             listener,
             closing: Cell::new(None),
         }))

@@ -105,7 +105,7 @@ impl Sequencer {
             self.writing_epoch()?;
             let (name, marks) = (self.core.name.clone(), self.reader.marks());
             let (offset, end) = (before.unwrap_or(marks.high_watermark), marks.log_end);
-            if self.core.config().compact && !self.core.config().delete {
+            if self.core.config().compact && !self.core.config().delete && !self.core.is_internal {
                 return Err(WriteError::NotDeletable(name));
             }
             if !(Offset(0)..=end).contains(&offset) {

@@ -53,6 +53,7 @@ impl Service {
         let (mut outcomes, mut offsets) = (Vec::new(), BTreeMap::new());
         for (name, rows) in topics {
             let find = self.partition_finder(caller, &metadata, Operation::Read, name);
+            let shared_name = metadata.topic(name).ok().map(|topic| topic.name.clone());
             for row in rows {
                 let key = admitted.and(find(row.index)).and_then(|key| {
                     match row.metadata.encode_utf16().nth(MAX_METADATA_LENGTH) {
@@ -61,6 +62,7 @@ impl Service {
                     }
                 });
                 let commit = || Commit {
+                    topic: shared_name.clone(),
                     offset: row.offset,
                     leader_epoch: row.leader_epoch,
                     metadata: row.metadata.to_owned(),

@@ -5,11 +5,16 @@
 mod admin;
 mod classic;
 mod commit;
+mod modern;
 mod positions;
+mod share_fetch;
+mod share_offsets;
 
 pub use self::classic::JoinRequest;
 pub use self::commit::{CommitMemory, Committer, NewOffset};
+pub use self::modern::{Described, HeartbeatRequest};
 pub use self::positions::{Found, Positions};
+pub use self::share_fetch::{ShareConnection, ShareFetch, ShareMemory, ShareOutcome, ShareRequest};
 use super::{Caller, Service};
 use crate::cluster::Metadata;
 use crate::model::{ErrorCode, PartitionKey};

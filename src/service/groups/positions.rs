@@ -54,10 +54,11 @@ impl Positions {
 impl Service {
     /// The offsets of the `wanted` partitions, or all that the group has and the caller may see.
     /// With `require_stable`, one that an open transaction may move is an error.
+    /// A member of a consumer group may give its id and epoch, and is then refused if they are stale.
     pub async fn fetch_offsets<'a>(
         &self,
         caller: &Caller,
-        group: &str,
+        (group, member): (&str, Option<(&str, i32)>),
         wanted: Option<impl Iterator<Item = (&'a str, &'a [i32])>>,
         require_stable: bool,
     ) -> Result<Positions, ErrorCode> {
@@ -71,7 +72,11 @@ impl Service {
             topics.push((name.to_owned(), caller.collect(rows).await));
         }
         let keys = (!wants_all).then(|| Vec::from_iter(keys));
+        let member = member.map(|(id, epoch)| (id.to_owned(), epoch));
         let positions = Groups::ask(&self.shard, group, async move |at, id| {
+            if let Some((member, epoch)) = member {
+                at.admit_reader(id, &member, epoch)?;
+            }
             at.positions(id, keys, require_stable).await
         });
         let positions = positions.await?;

@@ -47,6 +47,9 @@ fn read(input: &[u8]) -> Option<()> {
         DescribeAclsRequest CreateAclsRequest DeleteAclsRequest DescribeConfigsRequest
         AlterConfigsRequest DescribeLogDirsRequest SaslAuthenticateRequest CreatePartitionsRequest
         DeleteGroupsRequest IncrementalAlterConfigsRequest OffsetDeleteRequest
+        ConsumerGroupDescribeRequest ShareGroupHeartbeatRequest ShareGroupDescribeRequest
+        ShareFetchRequest ShareAcknowledgeRequest DescribeShareGroupOffsetsRequest
+        AlterShareGroupOffsetsRequest DeleteShareGroupOffsetsRequest
         DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest DescribeClusterRequest
         DescribeProducersRequest DescribeTransactionsRequest ListTransactionsRequest
         ElectLeadersRequest AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest

@@ -3,9 +3,9 @@
 
 use futures_lite::future::block_on;
 
-use crate::testing::fuzz::{disk, in_memory, stored};
 use crate::partition::entry;
 use crate::storage::{Frame, FrameHeader};
+use crate::testing::fuzz::{disk, in_memory, stored};
 
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()

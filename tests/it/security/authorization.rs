@@ -13,10 +13,14 @@ use super::Operation::{self, *};
 use super::{CLUSTER, GROUP, Resource, Secured, TOPIC, TRANSACTION, acl};
 use crate::harness::{RawBatch, Wire, eventually, fetch_request, name, produce_request, text};
 use crate::quotas::{WIRE, quota_request, set_quota};
+use crate::{consumer_groups, share_groups};
 
 /// What a request creates, and what one deletes.
 const NEW_TOPIC: Resource = (TOPIC.0, "new");
 const OLD_TOPIC: Resource = (TOPIC.0, "old");
+const CONSUMERS: Resource = (GROUP.0, "consumers");
+const WORKERS: Resource = (GROUP.0, "workers");
+const IDLE_WORKERS: Resource = (GROUP.0, "idle-workers");
 
 /// As in Kafka, they tell of nothing but the brokers.
 const OPEN: [ApiKey; 4] = [
@@ -80,7 +84,6 @@ fn cases(api: ApiKey, v: i16, topic_id: Uuid) -> Vec<Case> {
     match api {
         // These versions are refused whoever sends them.
         ApiKey::Produce if v < 3 => vec![],
-        ApiKey::ConsumerGroupHeartbeat => vec![],
         ApiKey::Produce => {
             let batch = RawBatch::of(&["v"]);
             let plain = produce_request(TOPIC.1, 0, batch.seal());
@@ -141,6 +144,26 @@ fn cases(api: ApiKey, v: i16, topic_id: Uuid) -> Vec<Case> {
         ApiKey::Heartbeat => vec![case(v, &[read_group], make!(HeartbeatRequest, group_id: group()))],
         ApiKey::LeaveGroup => vec![case(v, &[read_group], make!(LeaveGroupRequest, group_id: group()))],
         ApiKey::SyncGroup => vec![case(v, &[read_group], make!(SyncGroupRequest, group_id: group()))],
+        ApiKey::ConsumerGroupHeartbeat => vec![case(v, &[(Read, CONSUMERS), (Describe, TOPIC)], consumer_groups::join_request(CONSUMERS.1, "m", TOPIC.1))],
+        ApiKey::ConsumerGroupDescribe => vec![case(v, &[(Describe, CONSUMERS), (Describe, TOPIC)], make!(ConsumerGroupDescribeRequest, group_ids: vec![GroupId(text(CONSUMERS.1))]))],
+        ApiKey::ShareGroupHeartbeat => vec![case(v, &[(Read, WORKERS), (Describe, TOPIC)], share_groups::heartbeat_request(WORKERS.1, "m", TOPIC.1))],
+        ApiKey::ShareGroupDescribe => vec![case(v, &[(Describe, WORKERS), (Describe, TOPIC)], make!(ShareGroupDescribeRequest, group_ids: vec![GroupId(text(WORKERS.1))]))],
+        ApiKey::ShareFetch => vec![case(v, &[(Read, WORKERS), (Read, TOPIC)], share_groups::fetch_request(WORKERS.1, "m", topic_id))],
+        ApiKey::ShareAcknowledge => {
+            use share_acknowledge_request::*;
+            let open = share_groups::fetch_request(WORKERS.1, "m", topic_id).with_topics(Vec::new());
+            let topics = vec![make!(AcknowledgeTopic, topic_id: topic_id, partitions: vec![Default::default()])];
+            let request = make!(ShareAcknowledgeRequest, group_id: open.group_id.clone(), member_id: open.member_id.clone(), share_session_epoch: 1, topics: topics);
+            let send = Box::new(move |wire: &mut Wire| { wire.call(1, &open); format!("{:?}", wire.call(v, &request)) });
+            vec![Case { needs: vec![(Read, WORKERS), (Read, TOPIC)], send, lists: None }]
+        }
+        ApiKey::DescribeShareGroupOffsets => {
+            let mut request = share_groups::describe_request(WORKERS.1);
+            request.groups[0].topics = Some(vec![make!(describe_share_group_offsets_request::DescribeShareGroupOffsetsRequestTopic, topic_name: topic(), partitions: vec![0])]);
+            vec![case(v, &[(Describe, WORKERS), (Describe, TOPIC)], request)]
+        }
+        ApiKey::AlterShareGroupOffsets => vec![case(v, &[(Read, IDLE_WORKERS), (Read, TOPIC)], share_groups::alter_request(IDLE_WORKERS.1, TOPIC.1, 0))],
+        ApiKey::DeleteShareGroupOffsets => vec![case(v, &[(Delete, IDLE_WORKERS), (Read, TOPIC)], share_groups::delete_request(IDLE_WORKERS.1, TOPIC.1))],
         ApiKey::DescribeGroups => vec![case(v, &[(Describe, GROUP)], make!(DescribeGroupsRequest, groups: vec![group()]))],
         ApiKey::ListGroups => vec![case(v, &[(Describe, GROUP)], ListGroupsRequest::default()).listing(GROUP)],
         ApiKey::DeleteGroups => vec![case(v, &[(Delete, GROUP)], make!(DeleteGroupsRequest, groups_names: vec![group()]))],
@@ -293,6 +316,27 @@ fn every_api_needs_each_of_its_acls_and_no_other() {
     eventually("the group and the transactional id exist", || {
         admin.call(8, &commit()).topics[0].partitions[0].error_code == 0
             && admin.call(4, &init_transactions()).error_code == 0
+    });
+    let sessions = [
+        "group.consumer.max.session.timeout.ms",
+        "group.consumer.session.timeout.ms",
+        "group.share.max.session.timeout.ms",
+        "group.share.session.timeout.ms",
+    ];
+    share_groups::configure(
+        admin,
+        share_groups::ALL_BROKERS,
+        &sessions.map(|it| (it, "3600000")),
+    );
+    eventually("groups of the other kinds have members", || {
+        let consumer = consumer_groups::join_request(CONSUMERS.1, "m", TOPIC.1);
+        let worker = share_groups::heartbeat_request(WORKERS.1, "m", TOPIC.1);
+        let idle = share_groups::alter_request(IDLE_WORKERS.1, TOPIC.1, 0);
+        [
+            admin.call(1, &consumer).error_code,
+            admin.call(1, &worker).error_code,
+            admin.call(0, &idle).error_code,
+        ] == [0; 3]
     });
     let (topic_id, before) = (admin.describe(TOPIC.1).topic_id, state(admin));
     let mut all = Vec::new();

@@ -4,7 +4,7 @@ use ErrorCode::{
 };
 
 use super::*;
-use crate::coordinator::groups::group::MAX_MEMBERS;
+use crate::coordinator::groups::classic::MAX_MEMBERS;
 
 fn offering(id: &str, names: &[&str]) -> Join {
     let mut join = newcomer(id);
@@ -214,10 +214,10 @@ fn the_last_to_leave_empties_the_group_for_good() {
 #[test]
 fn members_carry_on_after_a_restart_and_still_time_out() {
     let mut world = World::stable_of(vec![newcomer("a"), static_member("b", "i")]);
-    let before = world.table.get(GROUP).unwrap().0.describe();
+    let before = world.classic().unwrap().describe();
     world.pass(SESSION_MS - 1);
     world.restart();
-    assert_eq!(world.table.get(GROUP).unwrap().0.describe(), before);
+    assert_eq!(world.classic().unwrap().describe(), before);
     world.pass(SESSION_MS - 1);
     assert_eq!(world.heartbeat(instance("b", "i"), 1), Ok(()));
     world.pass(1);
@@ -320,13 +320,13 @@ fn groups_that_time_out_together_are_attended_to_a_few_at_a_time() {
             .join(&id.to_string(), newcomer("a"), waiter, world.now);
     }
     let gathering = |world: &World| {
-        let states = world.table.iter().map(|(_, group, _)| group.state());
+        let states = world.table.iter().map(|(_, group)| group.state());
         states
             .filter(|state| *state == "PreparingRebalance")
             .count()
     };
     world.set_clock(Duration::from_secs(1));
-    world.table.expire_members(world.now);
+    world.table.expire_members(&world.topics, world.now);
     assert!((1..1000).contains(&gathering(&world)));
     world.pass(0);
     assert_eq!(gathering(&world), 0);

@@ -1,16 +1,23 @@
 //! A coordinator's table on virtual time, over a list of records.
 
+mod assignors;
+mod consumers;
+mod formats;
 mod membership;
+mod migration;
 mod offsets;
 mod stored;
 
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use futures_channel::oneshot::{self, Receiver};
 
+use super::classic::Group;
 use super::member::{Identity, Join, Joined, Profile, Protocol, Sync, Synced};
+use super::membership::Membership;
 use super::offsets::Commit;
 use super::table::{CommitRequest, Table, Topics};
 use crate::coordinator::{Now, Quota, Write};
@@ -20,6 +27,8 @@ const GROUP: &str = "g";
 const SESSION_MS: u64 = 10_000;
 const RETENTION_MS: u64 = 3 * 24 * 60 * 60 * 1000;
 const REBALANCE_MS: u64 = 60_000;
+/// Of each topic.
+const PARTITIONS: i32 = 4;
 const ORDERS: PartitionKey = first_partition_of(1);
 const USERS: PartitionKey = first_partition_of(2);
 
@@ -39,6 +48,10 @@ impl Topics for Catalog {
 
     fn name(&self, topic: TopicId) -> Option<&str> {
         Some(self.1.iter().find(|(key, _)| key.topic == topic)?.1)
+    }
+
+    fn find(&self, name: &str) -> Option<(TopicId, i32)> {
+        Some((self.1.iter().find(|it| it.1 == name)?.0.topic, PARTITIONS))
     }
 }
 
@@ -159,7 +172,16 @@ impl World {
 
     fn join(&mut self, join: Join) -> Pending<Joined> {
         let (waiter, reply) = oneshot::channel();
-        self.table.join(GROUP, join, waiter, self.now);
+        if self.table.has_modern_consumers(GROUP) {
+            let admitted = self
+                .table
+                .admit_classic(GROUP, &join, &self.topics, self.now);
+            self.update_targets().unwrap();
+            let joined = admitted.and_then(|it| self.table.answer_classic(GROUP, it, self.now));
+            waiter.send(joined).unwrap();
+        } else {
+            self.table.join(GROUP, join, waiter, self.now);
+        }
         self.store();
         Pending(reply)
     }
@@ -177,7 +199,7 @@ impl World {
 
     fn send_sync(&mut self, sync: Sync) -> Pending<Synced> {
         let (waiter, reply) = oneshot::channel();
-        self.table.sync(GROUP, sync, waiter, self.now);
+        self.table.sync(GROUP, sync, waiter, &self.topics, self.now);
         self.store();
         Pending(reply)
     }
@@ -187,7 +209,7 @@ impl World {
     }
 
     fn leave(&mut self, identity: Identity) -> Result<(), ErrorCode> {
-        let result = self.table.leave(GROUP, &[identity], self.now)[0];
+        let result = self.table.leave(GROUP, &[identity], &self.topics, self.now)[0];
         self.store();
         result
     }
@@ -198,6 +220,7 @@ impl World {
         (key, offset): (PartitionKey, i64),
     ) -> CommitRequest {
         let commit = Commit {
+            topic: self.topics.name(key.topic).map(Into::into),
             offset: Offset(offset),
             leader_epoch: -1,
             metadata: String::new(),
@@ -244,7 +267,7 @@ impl World {
         let end = self.now.uptime + Duration::from_millis(ms);
         while let Some(deadline) = self.table.deadline().filter(|at| *at <= end) {
             self.set_clock(deadline.max(self.now.uptime));
-            self.table.expire_members(self.now);
+            self.table.expire_members(&self.topics, self.now);
             self.store();
         }
         self.set_clock(end);
@@ -275,11 +298,50 @@ impl World {
         self.replayed = self.log.len();
     }
 
+    /// The log is compacted first, as far as it may be.
     fn restart(&mut self) {
+        self.store();
+        self.compact();
+        self.reload();
+    }
+
+    fn reload(&mut self) {
         self.table = Table::new(self.quota.clone(), Duration::from_millis(RETENTION_MS));
         self.replayed = 0;
         self.replay(Some(self.now.uptime));
-        self.table.finish_loading();
+        self.table.finish_loading(self.now.uptime);
+    }
+
+    /// Compaction's first step, which leaves the records of transactions alone here.
+    fn keep_latest(&mut self) {
+        let mut seen = HashSet::new();
+        self.log.reverse();
+        self.log.retain(|logged| match logged {
+            Logged::Record((key, _), None) => seen.insert(key.clone()),
+            _ => true,
+        });
+        self.log.reverse();
+    }
+
+    /// A day later the tombstones go too, if nothing older is left that they stand for.
+    fn compact(&mut self) {
+        self.keep_latest();
+        let has_transactions = self
+            .log
+            .iter()
+            .any(|it| matches!(it, Logged::Record(_, Some(_))));
+        let has_both_formats = self.table.first_format_end().is_some();
+        if !has_transactions && !has_both_formats {
+            self.log
+                .retain(|it| !matches!(it, Logged::Record((_, None), _)));
+        }
+    }
+
+    fn classic(&self) -> Option<&Group> {
+        match self.table.get(GROUP)?.0 {
+            Membership::Classic(group) => Some(group),
+            Membership::Modern(_) => None,
+        }
     }
 
     fn state(&self) -> &'static str {
@@ -289,13 +351,12 @@ impl World {
     }
 
     fn generation(&self) -> i32 {
-        let found = self.table.get(GROUP);
-        found.map_or(0, |(group, _)| group.roster().generation)
+        self.classic().map_or(0, |group| group.roster().generation)
     }
 
     fn members(&self) -> Vec<String> {
-        let found = self.table.get(GROUP).into_iter();
-        let ids = found.flat_map(|(group, _)| group.roster().members.keys());
+        let found = self.classic().into_iter();
+        let ids = found.flat_map(|group| group.roster().members.keys());
         ids.cloned().collect()
     }
 }

@@ -9,7 +9,7 @@ use crate::coordinator::groups::member::subscribed_topics;
 const ANONYMOUS: (&str, i32) = ("", -1);
 
 impl World {
-    fn sweep(&mut self) {
+    pub fn sweep(&mut self) {
         self.store();
         let commits = self.table.commits();
         self.table

@@ -1,6 +1,9 @@
 //! Golden bytes of the stored records. A test that fails here means that stored data would not open.
 
+use super::consumers::{Consumer, names};
 use super::*;
+use crate::coordinator::groups::modern::{Assignor, Kind, Matches};
+use crate::coordinator::groups::records::{Progress, Unfinished};
 
 const FIRST_GROUP_KEY: &[u8] = b"\0\x01g";
 const FIRST_STABLE_GROUP: &[u8] = b"\0\x08consumer\x02\x05range\x01a\0\x01\x01a\x01\x01i\x06client\
@@ -49,6 +52,91 @@ fn the_first_format_does_not_change() {
         (FIRST_GROUP_KEY, None),
     ];
     assert_eq!(world.records(), expected);
+}
+
+/// Each record as its key and its value, in hexadecimal. `T` stands for the id of `orders`.
+fn spelt(records: &[(&[u8], Option<&[u8]>)]) -> Vec<String> {
+    let hex = |bytes: &[u8]| String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}")));
+    let spell = |(key, value): &(&[u8], _)| {
+        format!("{} {}", hex(key), Option::map_or(*value, "-".into(), hex))
+    };
+    records
+        .iter()
+        .map(|it| spell(it).replace(&ORDERS.topic.to_string(), "T"))
+        .collect()
+}
+
+#[test]
+fn the_records_of_a_classic_group_are_kafkas() {
+    let mut world = World::modern();
+    world.live_a_classic_life();
+    assert_eq!(spelt(&world.records()), ["@CLASSIC"]);
+}
+
+#[test]
+fn the_records_of_a_consumer_group_are_kafkas() {
+    let mut world = World::modern();
+    let mut member = Consumer::with("a", |it| {
+        (it.instance, it.rack) = (Some("i".into()), Some("r".into()));
+        (it.pattern, it.assignor) = (Some("p".into()), Some(Assignor::Range));
+    });
+    member.step(&mut world).unwrap();
+    let matches = Matches {
+        topics: names(&["orders"]),
+        version: 1,
+    };
+    (world
+        .table
+        .resolve(GROUP, ("a", "p".into()), matches, world.now))
+    .unwrap();
+    let mut classic = newcomer("b");
+    classic.profile.protocols[0].metadata = Bytes::from_static(&[0; 10]);
+    world.join(classic).answer().unwrap();
+    member.beat.topics = Some(names(&[]));
+    member.beat.pattern = Some("".into());
+    member.step(&mut world).unwrap();
+    world.keep_latest();
+    let before = spelt(&world.records());
+    world.reload();
+    let parts = world.table.modern(GROUP).unwrap();
+    assert_eq!(parts.member("a").unwrap().current.revoking.len(), 4);
+    assert_eq!(before, ["@CONSUMER"]);
+}
+
+#[test]
+fn the_records_of_a_share_group_are_kafkas_but_for_its_progress() {
+    let mut world = World::modern();
+    Consumer::with("a", |it| it.kind = Kind::Share)
+        .step(&mut world)
+        .unwrap();
+    let unfinished = vec![Unfinished {
+        offsets: Offset(3)..Offset(5),
+        deliveries: 1,
+    }];
+    let progress = Progress {
+        next: Offset(9),
+        unfinished,
+    };
+    world
+        .table
+        .claim_share(GROUP, ORDERS, (7, 1), world.now)
+        .unwrap();
+    for (sequence, progress) in [(2, progress.clone()), (1, Progress::at(Offset(0)))] {
+        world
+            .table
+            .store_share(GROUP, ORDERS, (7, sequence), progress)
+            .unwrap();
+    }
+    world.restart();
+    assert_eq!(spelt(&world.records()), ["@SHARE"]);
+    assert_eq!(
+        world.table.claim_share(GROUP, ORDERS, (8, 1), world.now),
+        Ok(Some(progress.clone()))
+    );
+    assert_eq!(
+        world.table.store_share(GROUP, ORDERS, (7, 3), progress),
+        Err(ErrorCode::FencedStateEpoch)
+    );
 }
 
 #[test]

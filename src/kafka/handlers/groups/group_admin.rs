@@ -18,7 +18,6 @@ use crate::kafka::wire::draft::Draft;
 use crate::model::{ErrorCode, Excerpt};
 use crate::security::{Operation, Resource};
 
-const GROUP_TYPE: &str = "classic";
 const GROUP_OPERATIONS: [Operation; 5] = [
     Operation::Read,
     Operation::Delete,
@@ -26,6 +25,10 @@ const GROUP_OPERATIONS: [Operation; 5] = [
     Operation::DescribeConfigs,
     Operation::AlterConfigs,
 ];
+
+pub(super) fn authorized_operations(context: &Context, group: &str) -> i32 {
+    context.authorized_operations(&GROUP_OPERATIONS, Resource::Group(group))
+}
 
 pub async fn list_groups(
     context: &Context,
@@ -35,19 +38,22 @@ pub async fn list_groups(
     let passes = |filter: &[StrBytes], value: &str| {
         filter.is_empty() || filter.iter().any(|f| f.trim().eq_ignore_ascii_case(value))
     };
-    let has_type = passes(&request.types_filter, GROUP_TYPE);
-    // The filter may be long, and there are few states.
+    // A filter may be long, and there are few types and states.
     let mut verdicts = HashMap::new();
     let is_wanted = |group: &Listing| {
-        let verdict = verdicts.entry(group.state);
-        has_type && *verdict.or_insert_with(|| passes(&request.states_filter, group.state))
+        *verdicts
+            .entry((group.group_type, group.state))
+            .or_insert_with(|| {
+                passes(&request.types_filter, group.group_type)
+                    && passes(&request.states_filter, group.state)
+            })
     };
     let listed = |group: Listing| {
         ListedGroup::default()
             .with_group_id(GroupId(group.id.into()))
             .with_protocol_type(group.protocol_type.into())
             .with_group_state(group.state.into())
-            .with_group_type(GROUP_TYPE.into())
+            .with_group_type(group.group_type.into())
     };
     let outcome = context
         .service()
@@ -69,9 +75,7 @@ pub async fn describe_groups(
     for id in &request.groups {
         let mut group = describe_group(context, id).await.with_group_id(id.clone());
         if request.include_authorized_operations && group.error_code == 0 {
-            let resource = Resource::Group(id);
-            group.authorized_operations =
-                context.authorized_operations(&GROUP_OPERATIONS, resource);
+            group.authorized_operations = authorized_operations(context, id);
         }
         draft.push(&group).await?;
     }

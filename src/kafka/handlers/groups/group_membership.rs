@@ -6,15 +6,14 @@ use bytes::Bytes;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{
-    ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, HeartbeatRequest,
-    HeartbeatResponse, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest, LeaveGroupResponse,
-    SyncGroupRequest, SyncGroupResponse,
+    HeartbeatRequest, HeartbeatResponse, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest,
+    LeaveGroupResponse, SyncGroupRequest, SyncGroupResponse,
 };
 use kafka_protocol::protocol::StrBytes;
 
 use crate::coordinator::groups::{Identity, MemberSummary, Protocol, Sync};
-use crate::kafka::{Context, text};
-use crate::model::{ApiError, ErrorCode};
+use crate::kafka::Context;
+use crate::model::ErrorCode;
 use crate::service::groups::JoinRequest;
 
 pub fn identity(member: &str, instance: &Option<StrBytes>) -> Identity {
@@ -120,18 +119,6 @@ pub async fn heartbeat(context: &Context, request: HeartbeatRequest) -> Heartbea
         .service()
         .classic_heartbeat(&context.caller, group, who, generation);
     HeartbeatResponse::default().with_error_code(context.code(&outcome.await))
-}
-
-/// Answers as a Kafka does that has the protocol of KIP-848 turned off.
-pub async fn refuse_new_protocol(
-    context: &Context,
-    _: ConsumerGroupHeartbeatRequest,
-) -> ConsumerGroupHeartbeatResponse {
-    let message = "The consumer group protocol is not supported; set group.protocol=classic";
-    let refusal = ApiError::new(ErrorCode::UnsupportedVersion, message);
-    ConsumerGroupHeartbeatResponse::default()
-        .with_error_code(context.refuse(&refusal))
-        .with_error_message(Some(text(message)))
 }
 
 pub async fn leave_group(context: &Context, request: LeaveGroupRequest) -> LeaveGroupResponse {

@@ -24,7 +24,12 @@ pub async fn offset_fetch(
     for group in request.groups {
         let topics = group.topics.as_ref().map(|topics| topics.iter());
         let wanted = topics.map(|topics| topics.map(|t| (t.name.as_str(), &*t.partition_indexes)));
-        let (id, require_stable) = (&group.group_id, request.require_stable);
+        let member = (
+            group.member_id.as_deref().unwrap_or_default(),
+            group.member_epoch,
+        );
+        let member = Some(member).filter(|(id, epoch)| !id.is_empty() || *epoch >= 0);
+        let (id, require_stable) = ((group.group_id.as_str(), member), request.require_stable);
         let outcome = context
             .service()
             .fetch_offsets(&context.caller, id, wanted, require_stable)
@@ -54,7 +59,7 @@ async fn fetch_one_group(
 ) -> Result<(), Close> {
     let topics = request.topics.as_ref().map(|topics| topics.iter());
     let wanted = topics.map(|topics| topics.map(|t| (t.name.as_str(), &*t.partition_indexes)));
-    let (id, require_stable) = (&request.group_id, request.require_stable);
+    let (id, require_stable) = ((request.group_id.as_str(), None), request.require_stable);
     let mut outcome = context
         .service()
         .fetch_offsets(&context.caller, id, wanted.clone(), require_stable)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::broker::{Broker, Node, Phase};
 use super::client::{Addressee, Client, Site};
 use super::pipeline::{DATA, PARTITIONS, data_key};
-use super::{admin, offsets, transactor};
+use super::{admin, members, offsets, transactor};
 use crate::model::{ErrorCode, FormatLevel};
 use crate::partition::directory_name;
 use crate::testing::simulation::journal::note;
@@ -23,6 +23,7 @@ pub struct Promises {
     pub delivered: Vec<u64>,
     /// Those of one producer are in order.
     pub transactions: Vec<Transaction>,
+    pub work: members::Work,
     producer_ids: BTreeSet<i64>,
 }
 
@@ -68,6 +69,7 @@ pub fn has_no_open_transaction(node: &Node) -> bool {
 
 /// No client is at work any more, and no transaction is open.
 pub fn check_all(site: &Rc<Site>, executor: &Rc<Executor>) {
+    executor.block_on(members::drain(&mut Client::new(site, executor)));
     let promises = site.promises.take();
     for node in site.ready_nodes() {
         admin::check(&node.cluster.metadata(), &promises.topics);
@@ -83,6 +85,11 @@ pub fn check_all(site: &Rc<Site>, executor: &Rc<Executor>) {
     for id in &promises.delivered {
         assert!(found.contains(id), "a delivered record is missing: {id}");
     }
+    let missed = Vec::from_iter(promises.work.seen.symmetric_difference(&found));
+    assert!(
+        missed.is_empty(),
+        "a share group gets other records than a consumer: {missed:?}"
+    );
     for group in transactor::IDS {
         let mut offset = None;
         for transaction in promises.transactions.iter().filter(|it| it.group == group) {

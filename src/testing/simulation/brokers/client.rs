@@ -13,7 +13,7 @@ use futures_util::FutureExt;
 use super::audit::Promises;
 use super::broker::{Node, Phase};
 use super::line::Line;
-use super::{admin, offsets, pipeline, transactor};
+use super::{admin, members, offsets, pipeline, transactor};
 use crate::model::{ErrorCode, NodeId};
 use crate::runtime::{Scheduler, within};
 use crate::testing::simulation::network::Network;
@@ -96,6 +96,7 @@ impl Client {
         let client = || Self::new(site, executor);
         client().start(async move |client| admin::run(client, is_cluster).await);
         client().start(offsets::run);
+        client().start(members::run);
         client().start(pipeline::run);
         for id in transactor::IDS {
             client().start(async move |client| transactor::run(client, id).await);

@@ -9,6 +9,7 @@ mod audit;
 mod broker;
 mod client;
 mod line;
+mod members;
 mod offsets;
 mod pipeline;
 mod transactor;

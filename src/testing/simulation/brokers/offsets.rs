@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::broker::Node;
 use super::client::{Addressee, Client};
-use super::pipeline::data_key;
+use super::pipeline::{DATA, data_key};
 use crate::coordinator::groups::{Commit, CommitRequest, Groups, Identity, Position};
 use crate::model::{ErrorCode, OFFSETS_TOPIC, Offset, Producer};
 
@@ -34,6 +34,7 @@ pub async fn commit(
 ) -> Result<(), ErrorCode> {
     let commit = async move |node: Rc<Node>| {
         let commit = Commit {
+            topic: Some(DATA.into()),
             offset: Offset(offset as i64),
             leader_epoch: -1,
             metadata: String::new(),

@@ -17,7 +17,7 @@ use self::encode::{Part, encode};
 use self::round::{Plan, Round};
 use self::session::{Entry, Session};
 use self::share::Appetite;
-pub use self::share::Lanes;
+pub use self::share::{Grant, Lanes};
 use crate::kafka::Context;
 use crate::kafka::server::transport::Close;
 use crate::kafka::wire::reply::Reply;
@@ -41,7 +41,7 @@ type Outcome = Result<Fetched, ApiError>;
 pub struct State {
     session: Cell<Option<Session>>,
     fetches: Cell<usize>,
-    appetite: Appetite,
+    pub appetite: Appetite,
 }
 
 impl State {

@@ -17,12 +17,11 @@ use super::member::{
 use crate::coordinator::Now;
 use crate::model::ErrorCode;
 
-#[cfg(test)]
-pub use join::MAX_MEMBERS;
+pub use join::{MAX_MEMBERS, MAX_PROTOCOLS};
 
 const CONSUMER_PROTOCOL: &str = "consumer";
 /// A group whose members name more topics than this, in all, is taken to be using every topic.
-const MAX_SUBSCRIPTIONS: usize = 200_000;
+pub const MAX_SUBSCRIPTIONS: usize = 200_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Phase {
@@ -83,17 +82,36 @@ pub enum Subscriptions<'a> {
 
 impl Group {
     /// The group as it was stored. Its members' sessions started when they were read.
-    pub fn restore(roster: Roster) -> Self {
-        let phase = if roster.members.is_empty() {
-            Phase::Empty
-        } else {
-            Phase::Stable
-        };
-        Self {
+    /// One that was a consumer group until then has no leader, and must rebalance.
+    pub fn restore(roster: Roster, now: Duration) -> Self {
+        let mut group = Self {
             roster,
-            phase,
             ..Self::default()
+        };
+        group.phase = match (group.roster.members.len(), &*group.roster.leader) {
+            (0, _) => Phase::Empty,
+            (_, "") => Phase::Joining {
+                until: now + group.rebalance_timeout(),
+            },
+            _ => Phase::Stable,
+        };
+        group
+    }
+
+    /// A consumer group has taken over, and those who wait are to ask again.
+    pub fn dissolve(mut self) {
+        for member in self.roster.members.values_mut() {
+            member.refuse_waiters(ErrorCode::RebalanceInProgress);
         }
+    }
+
+    pub fn mark_unstored(&mut self) {
+        self.unstored = true;
+    }
+
+    /// Whether the roster is as it was last stored, or may be stored as it is.
+    pub fn is_at_rest(&self) -> bool {
+        matches!(self.phase, Phase::Empty | Phase::Stable)
     }
 
     pub fn roster(&self) -> &Roster {

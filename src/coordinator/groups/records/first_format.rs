@@ -1,4 +1,4 @@
-//! The records of `__consumer_offsets`. This is a stored format: add variants, and change none.
+//! The records of a cluster at format level 1. This is a stored format, and must not change.
 //!
 //! Keys and values are postcard, so the first byte of each is its variant.
 
@@ -7,19 +7,21 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::group::Roster;
-use super::member::{Member, Profile, Protocol};
-use super::offsets::Commit;
+use super::Stored;
+use crate::coordinator::groups::classic::Roster;
+use crate::coordinator::groups::member::{Member, Profile, Protocol};
+use crate::coordinator::groups::offsets::Commit;
+use crate::coordinator::{Unreadable, Write, decode, encode};
 use crate::model::{Offset, PartitionKey};
 
 #[derive(Serialize, Deserialize)]
-pub enum Key<'a> {
+enum Key<'a> {
     Group(&'a str),
     Offset(&'a str, PartitionKey),
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum OffsetValue<'a> {
+enum OffsetValue<'a> {
     V0 {
         offset: i64,
         leader_epoch: i32,
@@ -31,7 +33,7 @@ pub enum OffsetValue<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum GroupValue<'a> {
+enum GroupValue<'a> {
     V0 {
         protocol_type: &'a str,
         generation: i32,
@@ -43,7 +45,7 @@ pub enum GroupValue<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct StoredMember<'a> {
+struct StoredMember<'a> {
     id: &'a str,
     instance: Option<&'a str>,
     client_id: &'a str,
@@ -54,8 +56,49 @@ pub struct StoredMember<'a> {
     assignment: &'a [u8],
 }
 
+/// Whether the record is of this format. A key of Kafka's can pass for that of a group whose name
+/// starts with a zero byte, but then its value starts with two, and a roster's never does.
+pub fn has((key, value): (&[u8], Option<&[u8]>)) -> bool {
+    match postcard::take_from_bytes(key) {
+        Ok((Key::Offset(..), [])) => true,
+        Ok((Key::Group(_), [])) => value.is_none_or(|value| !value.starts_with(&[0, 0])),
+        _ => false,
+    }
+}
+
+/// As [`super::read`].
+pub fn read<'a>(
+    (key, value): (&'a [u8], Option<&[u8]>),
+    loading: Option<Duration>,
+) -> Result<(&'a str, Stored<'a>), Unreadable> {
+    Ok(match (decode(key)?, loading) {
+        (Key::Group(id), None) => (id, Stored::Skipped),
+        (Key::Group(id), Some(now)) => {
+            let stored = value.map(decode::<GroupValue>).transpose()?;
+            (id, Stored::Roster(stored.map(|it| it.into_roster(now))))
+        }
+        (Key::Offset(id, partition), _) => {
+            let stored = value.map(decode::<OffsetValue>).transpose()?;
+            (
+                id,
+                Stored::Offset(partition, stored.map(OffsetValue::into_commit)),
+            )
+        }
+    })
+}
+
+pub fn offset(id: &str, partition: PartitionKey, commit: Option<&Commit>) -> Write {
+    let value = commit.map(|commit| encode(&OffsetValue::of(commit)));
+    (encode(&Key::Offset(id, partition)), value)
+}
+
+pub fn roster(id: &str, roster: Option<&Roster>) -> Write {
+    let value = roster.map(|roster| encode(&GroupValue::of(roster)));
+    (encode(&Key::Group(id)), value)
+}
+
 impl<'a> OffsetValue<'a> {
-    pub fn of(commit: &'a Commit) -> Self {
+    fn of(commit: &'a Commit) -> Self {
         Self::V0 {
             offset: commit.offset.0,
             leader_epoch: commit.leader_epoch,
@@ -66,7 +109,7 @@ impl<'a> OffsetValue<'a> {
         }
     }
 
-    pub fn into_commit(self) -> Commit {
+    fn into_commit(self) -> Commit {
         let Self::V0 {
             offset,
             leader_epoch,
@@ -76,6 +119,7 @@ impl<'a> OffsetValue<'a> {
             topic_seen_in,
         } = self;
         Commit {
+            topic: None,
             offset: Offset(offset),
             leader_epoch,
             metadata: metadata.to_owned(),
@@ -87,7 +131,7 @@ impl<'a> OffsetValue<'a> {
 }
 
 impl<'a> GroupValue<'a> {
-    pub fn of(roster: &'a Roster) -> Self {
+    fn of(roster: &'a Roster) -> Self {
         let members = roster.members.iter();
         Self::V0 {
             protocol_type: &roster.protocol_type,
@@ -100,7 +144,7 @@ impl<'a> GroupValue<'a> {
     }
 
     /// Every member gets a whole session from `now` to find the coordinator again.
-    pub fn into_roster(self, now: Duration) -> Roster {
+    fn into_roster(self, now: Duration) -> Roster {
         let Self::V0 {
             protocol_type,
             generation,

@@ -1,24 +1,30 @@
 //! Joins a [`Table`] to its partition of `__consumer_offsets`.
 
+mod modern;
+mod rewrite;
+mod shares;
+
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_channel::oneshot;
-use futures_lite::future::or;
+use futures_lite::future::{or, pending};
 
-use super::group::{Description, Group};
+pub use self::modern::Beat;
+use super::classic::Description;
 use super::member::{Identity, Join, Joined, Sync, Synced, Waiter};
+use super::membership::Membership;
 use super::offsets::{Commit, Offsets};
 use super::table::{CommitRequest, Table, Topics};
 use crate::cluster::{Cluster, Metadata};
 use crate::coordinator::{Coordinator, LeaderTerm, Now, Quota};
-use crate::model::{ErrorCode, Offset, PartitionKey, Producer, TopicId};
+use crate::model::{ErrorCode, FormatLevel, Offset, PartitionKey, Producer, TopicId};
 use crate::record::{BatchHeader, Record, control_outcome};
 use crate::runtime::{AsyncMutex, Pacer};
 
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
-const TOMBSTONES_PER_BATCH: usize = 1000;
+const RECORDS_PER_BATCH: usize = 1000;
 
 /// Is dropped once the table has a request, and so counts it against the quota.
 pub type Taken = oneshot::Sender<()>;
@@ -30,10 +36,15 @@ pub struct GroupCoordinator {
     /// The first offset of the log that the table has not seen.
     position: Cell<Offset>,
     reading: AsyncMutex,
+    /// Held while an assignor works.
+    assigning: AsyncMutex,
+    /// Taken to write offsets or their tombstones. Only the change of format holds it for long.
+    writing_offsets: AsyncMutex,
 }
 
 pub struct Listing {
     pub id: String,
+    pub group_type: &'static str,
     pub protocol_type: String,
     pub state: &'static str,
 }
@@ -53,6 +64,11 @@ impl Topics for Metadata {
 
     fn name(&self, topic: TopicId) -> Option<&str> {
         Some(&self.topic_by_id(topic).ok()?.name)
+    }
+
+    fn find(&self, name: &str) -> Option<(TopicId, i32)> {
+        let topic = self.topic(name).ok()?;
+        Some((topic.id, topic.indexes().end))
     }
 }
 
@@ -74,19 +90,30 @@ impl Coordinator for GroupCoordinator {
             table: RefCell::new(table),
             position: Cell::default(),
             reading: AsyncMutex::default(),
+            assigning: AsyncMutex::default(),
+            writing_offsets: AsyncMutex::default(),
         };
         this.read_log(true).await?;
-        this.change(|table, _| table.finish_loading());
+        this.change(|table, now| table.finish_loading(now.uptime));
         Ok(this)
     }
 
     async fn run(self: Rc<Self>) -> Result<(), ErrorCode> {
-        or(self.follow_log(), self.keep_time()).await
+        let upgrade = async {
+            self.leave_first_format().await?;
+            pending().await
+        };
+        or(or(self.follow_log(), self.keep_time()), upgrade).await
     }
 }
 
 impl GroupCoordinator {
     pub async fn join(&self, id: &str, join: Join, taken: Taken) -> Result<Joined, ErrorCode> {
+        // A small request can have a large group stored whole.
+        self.term.has_room().await;
+        if self.table.borrow().has_modern_consumers(id) {
+            return self.join_consumer_group(id, join, taken).await;
+        }
         self.wait(taken, |table, waiter, now| {
             table.join(id, join, waiter, now)
         })
@@ -94,8 +121,9 @@ impl GroupCoordinator {
     }
 
     pub async fn sync(&self, id: &str, sync: Sync, taken: Taken) -> Result<Synced, ErrorCode> {
+        self.term.has_room().await;
         self.wait(taken, |table, waiter, now| {
-            table.sync(id, sync, waiter, now)
+            table.sync(id, sync, waiter, &*self.cluster.metadata(), now)
         })
         .await
     }
@@ -105,7 +133,8 @@ impl GroupCoordinator {
     }
 
     pub async fn leave(&self, id: &str, leavers: &[Identity]) -> Vec<Result<(), ErrorCode>> {
-        let results = self.change(|table, now| table.leave(id, leavers, now));
+        let topics = self.cluster.metadata();
+        let results = self.change(|table, now| table.leave(id, leavers, &*topics, now));
         self.term.settled().await;
         results
     }
@@ -117,7 +146,7 @@ impl GroupCoordinator {
         transaction: Option<Producer>,
     ) -> Result<(), ErrorCode> {
         let commit = |table: &mut Table, now| table.commit(id, request, transaction.is_some(), now);
-        let (records, _room) = self.change(commit)?;
+        let (records, _room) = self.change_offsets(commit).await?;
         let written = self.term.append(&records, transaction);
         drop(records);
         Ok(written.await?)
@@ -147,7 +176,7 @@ impl GroupCoordinator {
 
     pub async fn delete(&self, id: &str) -> Result<(), ErrorCode> {
         self.catch_up().await?;
-        self.change(|table, _| table.delete(id))?;
+        self.change_offsets(|table, _| table.delete(id)).await?;
         self.term.settled().await;
         Ok(())
     }
@@ -159,22 +188,26 @@ impl GroupCoordinator {
     ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
         self.catch_up().await?;
         let topics = self.cluster.metadata();
-        let results = self.change(|table, _| table.delete_offsets(id, partitions, &*topics));
+        let results = self
+            .change_offsets(|table, _| table.delete_offsets(id, partitions, &*topics))
+            .await;
         self.term.settled().await;
         results
     }
 
     pub fn describe(&self, id: &str) -> Result<Description, ErrorCode> {
-        let table = self.table.borrow();
-        let (group, _) = table.get(id).ok_or(ErrorCode::GroupIdNotFound)?;
-        Ok(group.describe())
+        match self.table.borrow().get(id) {
+            Some((Membership::Classic(group), _)) => Ok(group.describe()),
+            _ => Err(ErrorCode::GroupIdNotFound),
+        }
     }
 
     pub fn list(&self) -> Vec<Listing> {
         let table = self.table.borrow();
-        let listings = table.iter().map(|(id, group, _)| Listing {
+        let listings = table.iter().map(|(id, group)| Listing {
             id: id.to_owned(),
-            protocol_type: group.roster().protocol_type.clone(),
+            group_type: group.types().0,
+            protocol_type: group.types().1.to_owned(),
             state: group.state(),
         });
         listings.collect()
@@ -183,7 +216,7 @@ impl GroupCoordinator {
     /// Looks at each group, once the table has read what the log holds now.
     pub(super) async fn inspect(
         &self,
-        mut look: impl FnMut(&str, &Group, &Offsets),
+        mut look: impl FnMut(&str, &Membership, &Offsets),
     ) -> Result<(), ErrorCode> {
         self.read_log(false).await?;
         let (mut pacer, mut last) = (Pacer::new(self.term.scheduler()), None);
@@ -204,8 +237,11 @@ impl GroupCoordinator {
     /// Changes the table, and starts the writes and sets the alarm that the change calls for.
     fn change<T>(&self, change: impl FnOnce(&mut Table, Now) -> T) -> T {
         let mut table = self.table.borrow_mut();
+        if self.is_at_kafka_format() {
+            table.use_kafka_format();
+        }
         let result = change(&mut table, self.term.now());
-        for batch in table.take_writes().chunks(TOMBSTONES_PER_BATCH) {
+        for batch in table.take_writes().chunks(RECORDS_PER_BATCH) {
             // A failure ends the term, and with it every request that depends on the write.
             drop(self.term.append(batch, None));
         }
@@ -215,13 +251,20 @@ impl GroupCoordinator {
         result
     }
 
+    async fn change_offsets<T>(&self, change: impl FnOnce(&mut Table, Now) -> T) -> T {
+        let _turn = self.writing_offsets.lock().await;
+        self.change(change)
+    }
+
+    fn is_at_kafka_format(&self) -> bool {
+        self.cluster.metadata().format_level >= FormatLevel::SECOND
+    }
+
     async fn wait<T>(
         &self,
         taken: Taken,
         ask: impl FnOnce(&mut Table, Waiter<T>, Now),
     ) -> Result<T, ErrorCode> {
-        // A small request can have a large group stored whole.
-        self.term.has_room().await;
         let (waiter, reply) = oneshot::channel();
         self.change(|table, now| ask(table, waiter, now));
         drop(taken);
@@ -275,7 +318,8 @@ impl GroupCoordinator {
         let (mut pacer, mut last) = (Pacer::new(self.term.scheduler()), None);
         while let Some(id) = self.id_after(last) {
             let topics = self.cluster.metadata();
-            self.change(|table, now| table.expire_offsets(&id, commits, &*topics, now));
+            self.change_offsets(|table, now| table.expire_offsets(&id, commits, &*topics, now))
+                .await;
             last = Some(id);
             self.term.has_room().await;
             pacer.pace().await;
@@ -288,7 +332,7 @@ impl GroupCoordinator {
         loop {
             self.term.wake_by(next_expiry);
             self.term.alarm().await;
-            self.change(Table::expire_members);
+            self.change(|table, now| table.expire_members(&*self.cluster.metadata(), now));
             // More groups may be due, and then the alarm does not wait.
             self.term.scheduler().pause().await;
             if self.term.now().uptime >= next_expiry {

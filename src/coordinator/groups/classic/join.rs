@@ -11,7 +11,7 @@ use crate::model::ErrorCode;
 
 pub const MAX_MEMBERS: usize = 5_000;
 /// Clients offer two or three. Choosing one takes time in proportion to the square of this.
-const MAX_PROTOCOLS: usize = 32;
+pub const MAX_PROTOCOLS: usize = 32;
 /// How long a group that was empty waits for one more member. Kafka waits 3 s, which every first
 /// run of a consumer feels; this still gathers the threads of one process into one generation.
 const GATHERING: Duration = Duration::from_millis(300);
@@ -240,7 +240,7 @@ impl Group {
         self.profiles().all(|p| p.metadata(protocol).is_some())
     }
 
-    fn rebalance_timeout(&self) -> Duration {
+    pub(super) fn rebalance_timeout(&self) -> Duration {
         let timeouts = self.profiles().map(|profile| profile.rebalance_timeout);
         timeouts.max().unwrap_or_default()
     }
