@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_lite::FutureExt as _;
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join, join_all};
 
 use self::certificates::Certificates;
 use self::data_dir::DataDir;
@@ -22,7 +22,7 @@ use self::memory::Shares;
 use self::notify::notify;
 use crate::cluster::{Cluster, Identity, Member};
 use crate::coordinator::{groups, transactions};
-use crate::http::Admin;
+use crate::http::{Admin, Api};
 use crate::kafka::{self, Server};
 use crate::model::{BrokerConfig, ClusterConfig, Limits};
 use crate::partition::{Partitions, Resources};
@@ -48,6 +48,7 @@ struct Sockets {
     /// In the order of the config's listeners.
     kafka: Vec<TcpListener>,
     admin: Option<TcpListener>,
+    http: Option<TcpListener>,
     peers: Option<TcpListener>,
 }
 
@@ -162,12 +163,14 @@ impl Sockets {
         };
         let kafka = config.listeners.iter_mut();
         let admin = config.admin_listen.as_mut();
+        let http = config.http.as_mut().map(|it| &mut it.bind);
         let peers = config.cluster.as_mut().map(|it| &mut it.listen);
         Ok(Self {
             peers: peers.map(|at| bind(at, "--rpc-listen")).transpose()?,
             kafka: kafka
                 .map(|l| bind(&mut l.bind, "--listen"))
                 .collect::<Result<_>>()?,
+            http: http.map(|at| bind(at, "--http-listen")).transpose()?,
             admin: admin.map(|at| bind(at, "--admin-listen")).transpose()?,
         })
     }
@@ -209,11 +212,13 @@ async fn serve(
                 index,
             ));
         }
+        let http = sockets.http.map(Acceptor::new).transpose()?;
+        let http = OptionFuture::from(http.map(|it| shard.service::<Api>().serve(it)));
         note_lowered_limits(&lowered.0, &lowered.1);
         admin.set_ready(true);
         note_ready(&shard, &config);
         notify("READY=1");
-        join_all(accepting).await;
+        join(join_all(accepting), http).await;
         anyhow::Ok(())
     };
     let stop = async {
@@ -275,7 +280,18 @@ fn assemble(shard: &Rc<Shard>, shard_config: ShardConfig) {
     groups::start(shard, shares.group_bytes);
     transactions::start(shard, shares.transaction_bytes);
     shard.provide(Service::start(shard.clone(), config.clone(), keyring));
-    shard.provide(Server::new(shard.clone(), config, shares.network));
+    let mut network = shares.network;
+    if let Some(listener) = config.http.clone() {
+        let http_bytes = network.bytes / 4;
+        network.bytes -= http_bytes;
+        shard.provide(Api::new(
+            shard.clone(),
+            config.clone(),
+            listener,
+            http_bytes,
+        ));
+    }
+    shard.provide(Server::new(shard.clone(), config, network));
 }
 
 fn note_ready(shard: &Shard, config: &BrokerConfig) {
@@ -283,6 +299,7 @@ fn note_ready(shard: &Shard, config: &BrokerConfig) {
     tracing::info!(
         listen = %Vec::from_iter(listeners).join(","),
         admin = config.admin_listen.map(tracing::field::display),
+        http = config.http.as_ref().map(|it| tracing::field::display(it.bind)),
         data_dir = ?config.data_dir,
         shards = shard.count(),
         memory_mib = config.memory_bytes >> 20,

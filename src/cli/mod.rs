@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::tools::{acl, cluster, consume, group, produce, quota, user};
+use crate::tools::{acl, cluster, consume, group, key, produce, quota, user};
 use crate::tools::{bench, check, inspect, topic, tune};
 
 #[derive(Parser)]
@@ -31,6 +31,10 @@ enum Command {
     Produce(Box<produce::Produce>),
     /// Print a topic's records
     Consume(Box<consume::Consume>),
+    /// Print the records of one key
+    Get(Box<key::Get>),
+    /// End every record of one key, and erase them if asked
+    Forget(Box<key::Forget>),
     /// List, describe, reset or delete consumer groups
     Group(Box<group::Group>),
     /// Create, list or delete users
@@ -43,8 +47,8 @@ enum Command {
     Cluster(Box<cluster::Cluster>),
     /// Load any Kafka broker, time it, and check what comes back
     Bench(Box<bench::Bench>),
-    /// Verify, print or repair the data directory of a broker that is stopped
-    Inspect(inspect::Inspect),
+    /// Verify, print or repair the data directory of a broker that is stopped, or ask why a record has ended
+    Inspect(Box<inspect::Inspect>),
     /// Compare this machine with what a broker wants
     Check(check::Check),
     /// Show, make or undo the kernel settings that suit a broker
@@ -76,6 +80,8 @@ fn dispatch() -> Result<()> {
         Command::Topic(topic) => topic.run(),
         Command::Produce(produce) => produce.run(),
         Command::Consume(consume) => consume.run(),
+        Command::Get(get) => get.run(),
+        Command::Forget(forget) => forget.run(),
         Command::Group(group) => group.run(),
         Command::User(user) => user.run(),
         Command::Acl(acl) => acl.run(),

@@ -18,7 +18,7 @@ use crate::partition::Partitions;
 use crate::peer::{MAX_CALL_BYTES, Receiver};
 use crate::replication::Envelope;
 
-fn encode<T: Serialize>(outcome: Result<T, ApiError>) -> Vec<u8> {
+pub(super) fn encode<T: Serialize>(outcome: Result<T, ApiError>) -> Vec<u8> {
     let reply: Reply<T> = outcome.map_err(|error| (error.code.code(), error.message.into()));
     postcard::to_stdvec(&reply).expect("plain data has an encoding")
 }
@@ -97,6 +97,11 @@ impl Cluster {
             Request::Elect(key, to) => encode(Ok(self.mode.hand_over(key, to))),
             Request::Survivors(asked) => encode(Ok(self.survivors_here(&asked).await)),
             Request::Group(request) => encode(self.relay_to_group(request).await),
+            Request::Partition(key, call) => {
+                let reply = Box::pin(self.serve_partition(key, call)).await;
+                reply.unwrap_or_else(|error| encode::<()>(Err(error)))
+            }
+            Request::HasOriginals(topic) => encode(self.has_originals(topic).await),
             Request::Canvass(key) => {
                 encode(self.candidacy(key).map(|it| it.map(WireCandidacy::from)))
             }

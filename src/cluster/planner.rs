@@ -6,8 +6,8 @@ use uuid::Uuid;
 
 use super::{Change, Metadata, Placement, Topic, TopicRecord};
 use crate::model::{
-    ApiError, BrokerConfig, ErrorCode, NodeId, Offset, TopicConfig, TopicId, is_internal_topic,
-    validate_topic_name,
+    ApiError, BrokerConfig, ErrorCode, LogConfig, NodeId, Offset, TopicConfig, TopicId,
+    is_internal_topic, validate_topic_name,
 };
 
 /// What a client asks of new partitions.
@@ -30,6 +30,8 @@ pub struct Planner<'a> {
     nodes: Vec<NodeId>,
     live: usize,
     version: Offset,
+    /// Why a config of the second format is refused, if it is.
+    second_format: Result<(), ApiError>,
     /// Each topic's name, by the form in which Kafka's metrics would print it.
     names: HashMap<String, String>,
     partitions_by_shard: Vec<usize>,
@@ -44,6 +46,7 @@ impl<'a> Planner<'a> {
         config: &'a BrokerConfig,
         (live, down): (Vec<NodeId>, Vec<NodeId>),
         shards: usize,
+        second_format: Result<(), ApiError>,
         new_id: &'a dyn Fn() -> Uuid,
     ) -> Self {
         let mut planner = Self {
@@ -52,6 +55,7 @@ impl<'a> Planner<'a> {
             live: live.len().max(1),
             nodes: [live, down].concat(),
             version: metadata.next_version(),
+            second_format,
             names: HashMap::new(),
             partitions_by_shard: vec![0; shards],
             next_slot: 0,
@@ -104,7 +108,7 @@ impl<'a> Planner<'a> {
             partitions: Vec::new(),
             config,
         };
-        record.resolve(&self.topic_defaults)?;
+        self.resolve(&record)?;
         self.extend(&mut record, layout)?;
         self.names.insert(printed, name.to_owned());
         self.changes.push(Change::Topic(record.clone()));
@@ -147,6 +151,14 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
+    fn resolve(&self, record: &TopicRecord) -> Result<LogConfig, ApiError> {
+        let log = record.resolve(&self.topic_defaults)?;
+        if record.config.needs_second_format(&log) {
+            self.second_format.clone()?;
+        }
+        Ok(log)
+    }
+
     /// Replaces all that was set on the topic.
     pub fn configure(&mut self, topic: &Topic, config: TopicConfig) -> Result<(), ApiError> {
         if config == topic.config {
@@ -156,9 +168,10 @@ impl<'a> Planner<'a> {
             config,
             ..topic.record(self.version)
         };
-        let log = record.resolve(&self.topic_defaults)?;
-        if topic.is_internal() && (log.delete || !log.compact || log.keep.is_some()) {
-            let message = "An internal topic must keep cleanup.policy=compact and no whittle.keep";
+        let log = self.resolve(&record)?;
+        let has_rule = log.keep.is_some() || log.ttl.is_some();
+        if topic.is_internal() && (log.delete || !log.compact || has_rule) {
+            let message = "An internal topic must keep cleanup.policy=compact and no whittle.keep or whittle.ttl";
             return Err(ApiError::new(ErrorCode::InvalidConfig, message));
         }
         self.changes.push(Change::Topic(record));
@@ -352,6 +365,7 @@ mod tests {
             &config,
             (vec![NodeId(1)], vec![]),
             4,
+            Ok(()),
             &Uuid::new_v4,
         );
         let layout = Layout::Spread {
@@ -382,7 +396,14 @@ mod tests {
         let config = BrokerConfig::default();
         for shards in 1..=6 {
             let nodes = (Vec::from_iter((1..=3).map(NodeId)), vec![NodeId(4)]);
-            let planner = Planner::new(&Metadata::default(), &config, nodes, shards, &Uuid::new_v4);
+            let planner = Planner::new(
+                &Metadata::default(),
+                &config,
+                nodes,
+                shards,
+                Ok(()),
+                &Uuid::new_v4,
+            );
             let assigned = planner.spread(3 * shards, Some(3)).unwrap();
             assert!(
                 assigned

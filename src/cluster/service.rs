@@ -11,7 +11,7 @@ use super::mode::Mode;
 use super::saved_identity::IdentityFile;
 use super::single::SingleNode;
 use super::{Change, Identity, Layout, Member, Metadata, Planner, Topic, UpdateError};
-use crate::model::{BrokerConfig, TopicConfig};
+use crate::model::{BrokerConfig, FormatLevel, TopicConfig};
 use crate::runtime::{AsyncMutex, Shard, Signal};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
@@ -141,8 +141,10 @@ impl Cluster {
                 .into_iter()
                 .partition(|node| self.is_live(*node));
             let new_id = || self.new_uuid();
-            let mut planner =
-                Planner::new(metadata, &self.config, nodes, self.shard.count(), &new_id);
+            let feature = "whittle.ttl, first/DURATION or whittle.markers.enable=key";
+            let format = self.require_format_level(FormatLevel::SECOND, feature);
+            let shards = self.shard.count();
+            let mut planner = Planner::new(metadata, &self.config, nodes, shards, format, &new_id);
             let value = plan(metadata, &mut planner);
             let changes = (!validate_only).then(|| planner.into_changes());
             Ok((changes.unwrap_or_default(), value))

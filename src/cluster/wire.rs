@@ -7,7 +7,10 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::NodeRecord;
-use crate::model::{LeaderEpoch, NodeId, Offset, PartitionKey, Producer, mirror};
+use crate::model::{
+    LeaderEpoch, LogIndex, NodeId, Offset, PartitionKey, Producer, TopicConfig, TopicId, mirror,
+};
+use crate::partition::KeyQuery;
 use crate::peer::WireEndpoint;
 use crate::replication::{Candidacy, Leadership, StoredMembers};
 
@@ -41,6 +44,37 @@ pub(super) enum Request {
     Seize(PartitionKey, u64),
     /// For a group's coordinator, which alone knows what the bytes mean. Gives bytes.
     Group(Vec<u8>),
+    Partition(PartitionKey, PartitionCall),
+    /// Gives whether a repair has left files of the topic.
+    HasOriginals(TopicId),
+}
+
+/// For a partition's leader, unless it says otherwise.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum PartitionCall {
+    Ping,
+    /// Gives `KeyRecords`.
+    ReadKey(KeyQuery),
+    /// Gives `Forgotten`.
+    ForgetKey {
+        key: Vec<u8>,
+        timeout_ms: u64,
+    },
+    /// Gives the `LogIndex` for the next.
+    Erase {
+        below: Offset,
+    },
+    /// For any replica. Gives a `bool`.
+    HasErased(LogIndex),
+    /// Gives the first `Offset`, or the words for a conflict.
+    Append {
+        batch: Vec<u8>,
+        timeout_ms: u64,
+    },
+    /// Gives a `DryRun`.
+    DryRun(TopicConfig),
+    /// Gives a `String`.
+    Explain(Offset),
 }
 
 /// A refusal is Kafka's error code, and its cause.

@@ -8,6 +8,8 @@ use bytes::Bytes;
 use futures_util::stream::{self, LocalBoxStream, Stream, StreamExt};
 use hyper::body::{Frame, SizeHint};
 
+const PIECE_BYTES: usize = 64 << 10;
+
 pub struct Body {
     pieces: LocalBoxStream<'static, io::Result<Bytes>>,
     /// Without it the answer is chunked.
@@ -29,6 +31,20 @@ impl Body {
         Self {
             length: Some(bytes.len() as u64),
             ..Self::streamed(stream::iter([Ok(bytes)]))
+        }
+    }
+
+    /// A client that reads it slowly is seen to make progress. `held` is kept until the last piece is taken.
+    pub fn in_pieces(mut bytes: Bytes, held: impl Sized + 'static) -> Self {
+        let length = Some(bytes.len() as u64);
+        let pieces = std::iter::from_fn(move || {
+            let _held = &held;
+            let piece = bytes.split_to(bytes.len().min(PIECE_BYTES));
+            (!piece.is_empty()).then_some(Ok(piece))
+        });
+        Self {
+            length,
+            ..Self::streamed(stream::iter(pieces))
         }
     }
 

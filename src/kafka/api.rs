@@ -217,6 +217,10 @@ pub static APIS: &[Api] = &[
     api!(DeleteShareGroupOffsets, 0..=0, Prompt, share_offsets::delete),
     own!(DescribePartitions, DescribePartitionsRequest, Survey, log_dirs::describe_partitions),
     own!(CountLive, CountLiveRequest, Prompt, own::count_live),
+    own!(GetKey, GetKeyRequest, Patient, own::get_key),
+    own!(ForgetKey, ForgetKeyRequest, Prompt, own::forget_key),
+    own!(DryRun, DryRunRequest, Patient, own::dry_run),
+    own!(Explain, ExplainRequest, Patient, own::explain),
 ];
 
 /// The API of a request, before its body is read.

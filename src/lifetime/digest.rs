@@ -13,7 +13,7 @@ pub struct Digest {
 
 impl Digest {
     /// Lists the aborted records of this key.
-    pub(super) fn of_aborted_by_key(self) -> Self {
+    pub fn of_aborted_by_key(self) -> Self {
         Self {
             high: !self.high,
             low: self.low.rotate_left(21),
@@ -41,6 +41,21 @@ impl DigestSeed {
             high: hash.h1,
             low: hash.h2,
         }
+    }
+
+    /// For a list that is named by a number of the broker's own. No two numbers share one.
+    #[inline]
+    pub(super) fn of_number(self, number: u64) -> Digest {
+        // An odd factor and a shift can each be undone.
+        let mix = |bits: u64| {
+            let bits = bits.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            (bits ^ bits >> 29)
+                .wrapping_mul(0xd6e8_feb8_6659_fd93)
+                .rotate_left(27)
+        };
+        let high = mix(number ^ self.0);
+        let low = mix(high ^ self.1);
+        Digest { high, low }
     }
 
     /// The digest of a group that has a type, which differs from that of any key.

@@ -1,12 +1,14 @@
 //! Which of a partition's records live, and what commands do to them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Digest, DigestSeed, EndedCounts, KeyTable, Liveness, OffsetSet};
-use crate::model::{FormatLevel, Keep, KeepRules, LogConfig, Offset};
+use super::{
+    Cause, Deadlines, Digest, DigestSeed, EndedCounts, Horizon, KeyTable, Liveness, OffsetSet,
+};
+use crate::model::{FormatLevel, Keep, KeepRules, LogConfig, Offset, Period};
 use crate::record::Record;
 
 /// Past this many, neighbouring cleanings merge, which only keeps some tombstones longer.
@@ -53,10 +55,10 @@ pub struct Cleaning {
 pub struct Keyed {
     pub offset: Offset,
     /// Set if the partition indexes keys.
-    pub(super) key: Option<Digest>,
+    pub key: Option<Digest>,
     /// Set if a rule limits the record's group.
     pub(super) group: Option<(Digest, Keep)>,
-    pub(super) tombstone: bool,
+    pub tombstone: bool,
 }
 
 impl Keyed {
@@ -69,12 +71,52 @@ impl Keyed {
             tombstone: false,
         }
     }
+
+    /// Its group and how many records that keeps, under a count.
+    #[inline]
+    pub fn counted_group(&self) -> Option<(Digest, usize)> {
+        match self.group? {
+            (digest, Keep::Newest(count)) => Some((digest, count.get() as usize)),
+            _ => None,
+        }
+    }
+
+    /// Its group and that group's window, if it has one, under `first`.
+    #[inline]
+    pub fn first_group(&self) -> Option<(Digest, Option<Period>)> {
+        match self.group? {
+            (digest, Keep::First) => Some((digest, None)),
+            (digest, Keep::FirstWithin(window)) => Some((digest, Some(window))),
+            _ => None,
+        }
+    }
+}
+
+/// The latest request that no file should hold an ended record. This is a stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Erasure {
+    pub below: Offset,
+    /// When this replica learnt of it, by its own clock. It is about the records ended by then.
+    pub learnt_ms: i64,
+}
+
+/// The last header of this name, if there is one, with its value as a type.
+#[inline]
+fn type_header<'a>(record: &Record<'a>, name: &str) -> Option<Option<&'a [u8]>> {
+    let found = record.headers().filter(|it| it.0 == name.as_bytes()).last();
+    let unquoted = |kind: &'a [u8]| kind.strip_prefix(b"\"")?.strip_suffix(b"\"");
+    found.map(|(_, kind)| kind.map(|kind| unquoted(kind).unwrap_or(kind)))
+}
+
+/// A record's type is in the header of `whittle.keep.by`, or is its key if that names none.
+pub fn type_of<'a>(record: &Record<'a>, header: Option<&str>) -> Option<&'a [u8]> {
+    header.map_or(record.key, |name| type_header(record, name).flatten())
 }
 
 /// What the key index lists besides the groups of a rule. Each is set for good by an entry of the log.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Listing {
-    /// Whether a key marker has ever arrived.
+    /// Whether a key marker, a condition or a lookup has ever needed the keys.
     pub key_markers: bool,
     /// Whether aborted records end with their key's earlier ones, as they do from format level 2 on.
     pub aborted: bool,
@@ -99,6 +141,10 @@ pub struct Lifetimes {
     /// When Kafka's compaction reached which offset, oldest first.
     pub(super) cleanings: VecDeque<(i64, Offset)>,
     pub keys: KeyTable,
+    pub deadlines: Deadlines,
+    pub erasure: Option<Erasure>,
+    /// The last that was looked up for each window. They are only a saving, and are not stored.
+    pub(super) horizons: BTreeMap<Period, Horizon>,
 }
 
 impl Lifetimes {
@@ -113,6 +159,7 @@ impl Lifetimes {
     pub fn is_sound_below(&self, end: Offset) -> bool {
         let sets = [&self.control, &self.doomed, &self.tombstones];
         self.liveness.is_sound_below(end)
+            && self.deadlines.is_sound_below(end)
             && sets.iter().all(|set| set.is_sound_within(Offset(0)..end))
     }
 
@@ -138,7 +185,23 @@ impl Lifetimes {
         self.rules.as_ref()
     }
 
+    /// Whether it has a key index.
     pub fn is_indexed(&self) -> bool {
+        self.lists_records() || self.deadlines.is_listing
+    }
+
+    /// The most entries that a record has there.
+    pub fn entries_per_record(&self) -> u64 {
+        let kinds = [
+            self.lists_records(),
+            self.lists_records_twice(),
+            self.deadlines.is_listing,
+        ];
+        kinds.map(u64::from).iter().sum()
+    }
+
+    /// Whether the key index lists records by what is in them, so that they must be read to settle.
+    pub fn lists_records(&self) -> bool {
         self.rules.is_some() || self.listing.key_markers
     }
 
@@ -182,6 +245,7 @@ impl Lifetimes {
 
     pub fn shrink(&mut self) {
         self.liveness.shrink();
+        self.deadlines.ticks.shrink();
         for set in [&mut self.control, &mut self.doomed, &mut self.tombstones] {
             set.shrink();
         }
@@ -189,7 +253,12 @@ impl Lifetimes {
 
     /// About the memory that its sets of offsets take.
     pub fn size_bytes(&self) -> usize {
-        let sets = [&self.control, &self.doomed, &self.tombstones];
+        let sets = [
+            &self.control,
+            &self.doomed,
+            &self.tombstones,
+            &self.deadlines.ticks,
+        ];
         self.liveness.size_bytes() + sets.map(OffsetSet::size_bytes).iter().sum::<usize>()
     }
 
@@ -215,25 +284,34 @@ impl Lifetimes {
 
     #[inline]
     pub fn classify(&self, record: &Record) -> Keyed {
+        self.classify_by(record, record.key.filter(|_| self.indexes_keys()))
+    }
+
+    /// As if the partition indexed its keys.
+    #[inline]
+    pub fn classify_with_key(&self, record: &Record) -> Keyed {
+        self.classify_by(record, record.key)
+    }
+
+    #[inline]
+    fn classify_by(&self, record: &Record, key: Option<&[u8]>) -> Keyed {
         let mut keyed = Keyed::unindexed(record.offset);
-        let key = record.key.filter(|_| self.indexes_keys());
         keyed.key = key.map(|key| self.seed.of_key(key));
         let Some(Rules { keep, .. }) = &self.rules else {
             return keyed;
         };
-        let header = keep.by.header.as_ref().and_then(|wanted| {
-            let found = record.headers();
-            found.filter(|(name, _)| *name == wanted.as_bytes()).last()
-        });
+        let header = keep
+            .by
+            .header
+            .as_ref()
+            .and_then(|name| type_header(record, name));
         if keep.by.key && key.is_some() && record.value.is_none() && header.is_none() {
             keyed.tombstone = true;
             return keyed;
         }
         let group = match (&keep.by.header, header) {
             (None, _) => keyed.key.zip(key),
-            (Some(_), Some((_, Some(kind)))) => {
-                let unquoted = kind.strip_prefix(b"\"").and_then(|k| k.strip_suffix(b"\""));
-                let kind = unquoted.unwrap_or(kind);
+            (Some(_), Some(Some(kind))) => {
                 let key = if keep.by.key { key } else { Some(&[][..]) };
                 key.map(|key| (self.seed.of_group(key, kind), kind))
             }
@@ -297,6 +375,7 @@ impl Lifetimes {
         self.doomed = OffsetSet::default();
         self.tombstones = OffsetSet::default();
         self.cleanings.clear();
+        self.horizons.clear();
     }
 
     /// Indexes keys from now on. Returns whether the caller must build the index again for that.
@@ -338,7 +417,16 @@ impl Lifetimes {
         }
     }
 
-    fn end_scattered(&mut self, offsets: &OffsetSet, cause: Cause) {
+    /// Ends the records of a key that the leader has looked up.
+    pub fn forget(&mut self, offsets: &OffsetSet) {
+        self.end_scattered(offsets, Cause::Forget);
+    }
+
+    pub fn is_control(&self, offset: Offset) -> bool {
+        self.control.contains(offset)
+    }
+
+    pub(super) fn end_scattered(&mut self, offsets: &OffsetSet, cause: Cause) {
         if let Some(span) = offsets.span() {
             self.liveness.end_all(offsets, cause);
             self.keys.disturb();

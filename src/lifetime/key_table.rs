@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::long_list::{ChunkCount, LongList, Wanted};
 use super::slots::{Slot, Slots};
 use super::{Digest, DigestMap, Liveness, OffsetSet};
-use crate::model::Offset;
+use crate::model::{Offset, Period};
 
 /// The table is cut up by digest, so that no growth or sort of one part stalls the shard.
 const BUCKET_BITS: u32 = 6;
@@ -37,6 +37,8 @@ pub enum Need {
     Chunk(Digest, Wanted),
     /// The digests of the records in [`KeyTable::take_unplaced`].
     Places,
+    /// The first entry that was appended after this time: [`Lifetimes::note_horizon`](super::Lifetimes::note_horizon).
+    Horizon(Period, i64),
     /// Nothing but a turn for the shard's other work. The table may be spilled meanwhile.
     Pause,
 }
@@ -99,6 +101,27 @@ impl List<'_> {
             Self::Long(digest, list) => list
                 .starting_at(rank)
                 .map_err(|it| Need::Chunk(*digest, it)),
+        }
+    }
+
+    /// Some records in a row, with the first from this offset on, and an offset where the rest start.
+    pub fn part_from(&self, offset: Offset) -> Result<(&[Slot], Offset), Need> {
+        match self {
+            Self::Short(slots) => Ok((slots.get(), Offset(i64::MAX))),
+            Self::Long(digest, list) => {
+                (list.chunk_from(offset)).map_err(|it| Need::Chunk(*digest, it))
+            }
+        }
+    }
+
+    /// An offset that the rest are below, and some records in a row, with the last below this offset.
+    #[inline]
+    pub fn part_before(&self, offset: Offset) -> Result<(Offset, &[Slot]), Need> {
+        match self {
+            Self::Short(slots) => Ok((Offset(0), slots.get())),
+            Self::Long(digest, list) => {
+                (list.chunk_before(offset)).map_err(|it| Need::Chunk(*digest, it))
+            }
         }
     }
 
@@ -286,6 +309,14 @@ impl KeyTable {
             .for_each(|it| it.forget_slots(chunk_len));
         self.long.shrink_to_fit();
         self.measure_long();
+    }
+
+    /// Lets go of a list whose records have all ended.
+    pub(super) fn forget(&mut self, digest: Digest) {
+        let slots = std::mem::take(bucket(&mut self.buckets, digest).slots_of(digest));
+        self.short_heap_bytes -= slots.heap_bytes();
+        let long = self.long.remove(&digest);
+        self.long_bytes = (self.long_bytes).saturating_sub(long.map_or(0, |it| it.size_bytes()));
     }
 
     fn measure_long(&mut self) {

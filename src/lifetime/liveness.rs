@@ -20,14 +20,16 @@ pub enum Cause {
     Compaction,
     Retention,
     DeleteRecords,
+    Ttl,
+    Forget,
 }
 
 /// Records ended, by cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct EndedCounts([u64; 10]);
+pub struct EndedCounts([u64; 12]);
 
 impl EndedCounts {
-    const LABELS: [&str; 10] = [
+    const LABELS: [&str; 12] = [
         "purge",
         "delete",
         "key_marker",
@@ -38,6 +40,8 @@ impl EndedCounts {
         "compaction",
         "retention",
         "delete_records",
+        "ttl",
+        "forget",
     ];
 
     pub fn add(&mut self, other: &Self) {

@@ -47,6 +47,11 @@ impl Chunk {
         self.counted.first..self.counted.last + 1
     }
 
+    #[inline]
+    fn loaded(&self) -> Result<&[Slot], Wanted> {
+        (self.slots.as_deref().map(Slots::get)).ok_or_else(|| self.wanted())
+    }
+
     fn slot_bytes(&self) -> usize {
         let size = |slots: &Slots| size_of::<Slots>() + slots.heap_bytes();
         self.slots.as_deref().map_or(0, size)
@@ -211,9 +216,24 @@ impl LongList {
         let Some((at, skipped)) = self.find(rank) else {
             return Ok(&[]);
         };
-        let chunk = &self.chunks[at];
-        let slots = chunk.slots.as_ref().ok_or_else(|| chunk.wanted())?;
-        Ok(&slots.get()[skipped..])
+        Ok(&self.chunks[at].loaded()?[skipped..])
+    }
+
+    /// The first chunk that reaches this offset or a later one, and the offset after it.
+    pub(super) fn chunk_from(&self, offset: Offset) -> Result<(&[Slot], Offset), Wanted> {
+        match self.chunks.get(self.position_of(offset)) {
+            Some(chunk) => Ok((chunk.loaded()?, chunk.counted.last + 1)),
+            None => Ok((&[], Offset(i64::MAX))),
+        }
+    }
+
+    /// The last chunk that starts below this offset, and where it starts.
+    pub(super) fn chunk_before(&self, offset: Offset) -> Result<(Offset, &[Slot]), Wanted> {
+        let after = self.chunks.partition_point(|it| it.counted.first < offset);
+        match after.checked_sub(1).map(|at| &self.chunks[at]) {
+            Some(chunk) => Ok((chunk.counted.first, chunk.loaded()?)),
+            None => Ok((Offset(0), &[])),
+        }
     }
 
     /// Takes out records that [`Self::starting_at`] has just given.

@@ -6,7 +6,7 @@
 use super::key_table::Need;
 use super::markers::{Action, markers_of};
 use super::{Cause, Digest, Keyed, Lifetimes, Marker, Slot};
-use crate::model::{Keep, Offset};
+use crate::model::{Offset, Period};
 
 /// About how many records are ended or looked at between two pauses.
 const WORK_PER_SLICE: usize = 2048;
@@ -17,6 +17,7 @@ const WORK_PER_LIST: usize = 64;
 pub struct Settling<'a> {
     /// Of the batch that the markers belong to.
     base: Offset,
+    append_ms: i64,
     records: &'a [Keyed],
     markers: &'a [Marker],
     /// Whether the index may hold aborted records.
@@ -38,6 +39,14 @@ enum Step {
     Marker(usize, Offset),
 }
 
+/// Where the records that are younger than a window start.
+#[derive(Clone, Debug)]
+pub struct Horizon {
+    pub offset: Offset,
+    /// The times for which that is the first offset appended later.
+    pub times_ms: std::ops::Range<i64>,
+}
+
 /// A list of the index whose oldest records end, and why.
 #[derive(Clone, Copy)]
 struct Ending {
@@ -48,13 +57,14 @@ struct Ending {
 impl<'a> Settling<'a> {
     /// Of committed records.
     pub fn new(
-        base: Offset,
+        (base, append_ms): (Offset, i64),
         records: &'a [Keyed],
         markers: &'a [Marker],
         with_aborted: bool,
     ) -> Self {
         Self {
             base,
+            append_ms,
             records,
             markers,
             with_aborted,
@@ -69,7 +79,7 @@ impl<'a> Settling<'a> {
     pub fn rebuilding(records: &'a [Keyed], with_aborted: bool) -> Self {
         Self {
             is_rebuild: true,
-            ..Self::new(Offset(0), records, &[], with_aborted)
+            ..Self::new((Offset(0), 0), records, &[], with_aborted)
         }
     }
 
@@ -121,15 +131,6 @@ impl<'a> Settling<'a> {
     }
 }
 
-impl Keyed {
-    fn counted_group(&self) -> Option<(Digest, usize)> {
-        match self.group? {
-            (digest, Keep::Newest(count)) => Some((digest, count.get() as usize)),
-            _ => None,
-        }
-    }
-}
-
 impl Lifetimes {
     /// Lets the records and their markers take effect, as far as it can.
     pub fn settle(&mut self, run: &mut Settling) -> Result<(), Need> {
@@ -158,7 +159,7 @@ impl Lifetimes {
         if run.step == Step::Enter {
             if markers.iter().any(|marker| marker.deletes_carrier(own)) {
                 run.step = Step::Marker(0, Offset(0));
-            } else if !run.is_rebuild && self.is_duplicate(record)? {
+            } else if !run.is_rebuild && self.is_duplicate(record, run.append_ms)? {
                 self.liveness.end(own, Cause::Duplicate);
                 return Ok(());
             } else {
@@ -187,13 +188,30 @@ impl Lifetimes {
     }
 
     #[inline]
-    fn is_duplicate(&mut self, record: &Keyed) -> Result<bool, Need> {
-        let Some((group, Keep::First)) = record.group else {
+    fn is_duplicate(&mut self, record: &Keyed, append_ms: i64) -> Result<bool, Need> {
+        let Some((group, window)) = record.first_group() else {
             return Ok(false);
         };
         // A tombstone ended all before it, so it can only be first. It belongs to no group.
         let mut list = self.keys.list(group, &self.liveness, true)?;
-        Ok(list.len() > 1 || list.starting_at(0)?.iter().any(|slot| !slot.is_tombstone()))
+        let (Some(rank), Some(window)) = (list.len().checked_sub(1), window) else {
+            return Ok(list.len() > 1 || list.starting_at(0)?.iter().any(|it| !it.is_tombstone()));
+        };
+        let newest = list.starting_at(rank)?.first().copied();
+        let Some(newest) = newest.filter(|slot| !slot.is_tombstone()) else {
+            return Ok(false);
+        };
+        let time_ms = append_ms.saturating_sub(window.as_ms());
+        match self.horizons.get(&window) {
+            Some(known) if known.times_ms.contains(&time_ms) => Ok(newest.offset() >= known.offset),
+            // A horizon only moves on.
+            Some(old) if old.times_ms.start <= time_ms && newest.offset() < old.offset => Ok(false),
+            _ => Err(Need::Horizon(window, time_ms)),
+        }
+    }
+
+    pub fn note_horizon(&mut self, window: Period, horizon: Horizon) {
+        self.horizons.insert(window, horizon);
     }
 
     #[inline]

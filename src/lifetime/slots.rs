@@ -18,7 +18,7 @@ impl Slot {
         Offset((self.0 >> 1) as i64)
     }
 
-    pub(super) fn is_tombstone(self) -> bool {
+    pub fn is_tombstone(self) -> bool {
         self.0 & 1 == 1
     }
 }

@@ -6,13 +6,15 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use super::fold::Listing;
-use super::{DigestSeed, KeyTable, Lifetimes, Liveness, OffsetSet, Rules};
+use super::{Deadlines, DigestSeed, Erasure, Lifetimes, Liveness, OffsetSet, Rules};
 use crate::model::Offset;
 
 const KEY_MARKERS: u8 = 1;
 /// From format level 2 on.
 const ABORTED: u8 = 1 << 1;
-const KNOWN_FLAGS: u8 = KEY_MARKERS | ABORTED;
+/// From format level 2 on: a [`TimesV2`] follows.
+const TIMES: u8 = 1 << 2;
+const KNOWN_FLAGS: u8 = KEY_MARKERS | ABORTED | TIMES;
 
 #[derive(Serialize, Deserialize)]
 struct LifetimesV1<'a> {
@@ -29,23 +31,48 @@ struct LifetimesV1<'a> {
     cleanings: Cow<'a, VecDeque<(i64, Offset)>>,
 }
 
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct TimesV2<'a> {
+    deadlines: Cow<'a, Deadlines>,
+    erasure: Option<Erasure>,
+}
+
+/// Takes no byte at all if it is `None`.
+struct Trailing<T>(Option<T>);
+
+impl<T: Serialize> Serialize for Trailing<T> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.0 {
+            Some(value) => value.serialize(serializer),
+            None => serializer.serialize_unit(),
+        }
+    }
+}
+
 impl Lifetimes {
     pub fn to_stored(&self) -> impl Serialize {
         let flag = |is_set, flag| if is_set { flag } else { 0 };
-        LifetimesV1 {
+        let times = TimesV2 {
+            deadlines: Cow::Borrowed(&self.deadlines),
+            erasure: self.erasure,
+        };
+        let times = Some(times).filter(|times| *times != TimesV2::default());
+        let first = LifetimesV1 {
             log_start: self.liveness.log_start(),
             ended: Cow::Borrowed(self.liveness.ended()),
             floor: self.floor,
             control: Cow::Borrowed(&self.control),
             rules: Cow::Borrowed(&self.rules),
             flags: flag(self.listing.key_markers, KEY_MARKERS)
-                | flag(self.listing.aborted, ABORTED),
+                | flag(self.listing.aborted, ABORTED)
+                | flag(times.is_some(), TIMES),
             seed: (self.seed.0, self.seed.1),
             doomed: Cow::Borrowed(&self.doomed),
             mature_below: self.mature_below,
             tombstones: Cow::Borrowed(&self.tombstones),
             cleanings: Cow::Borrowed(&self.cleanings),
-        }
+        };
+        (first, Trailing(times))
     }
 
     /// Those at the front of `bytes`, with an empty key table, and what follows them.
@@ -55,6 +82,10 @@ impl Lifetimes {
         if has(!KNOWN_FLAGS) {
             return None;
         }
+        let (times, rest) = match has(TIMES) {
+            true => postcard::take_from_bytes(rest).ok()?,
+            false => (TimesV2::default(), rest),
+        };
         let lifetimes = Self {
             listing: Listing {
                 key_markers: has(KEY_MARKERS),
@@ -69,7 +100,9 @@ impl Lifetimes {
             mature_below: stored.mature_below,
             tombstones: stored.tombstones.into_owned(),
             cleanings: stored.cleanings.into_owned(),
-            keys: KeyTable::default(),
+            deadlines: times.deadlines.into_owned(),
+            erasure: times.erasure,
+            ..Self::default()
         };
         Some((lifetimes, rest))
     }

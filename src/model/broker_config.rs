@@ -18,6 +18,7 @@ pub struct BrokerConfig {
     pub listeners: Vec<Listener>,
     /// Where `/ready` and `/metrics` are served, if anywhere.
     pub admin_listen: Option<SocketAddr>,
+    pub http: Option<HttpListener>,
     /// The cores to pin shards to, or `None` for all that the process may use.
     pub cpus: Option<Vec<usize>>,
     /// `None` for one on each core.
@@ -43,6 +44,16 @@ pub struct Listener {
     pub advertised: Option<Endpoint>,
     pub tls: bool,
     pub sasl: bool,
+}
+
+/// The socket on which the HTTP API is served.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HttpListener {
+    pub bind: SocketAddr,
+    /// As the operator wrote it.
+    pub host: String,
+    pub tls: bool,
+    pub needs_login: bool,
 }
 
 /// An address as Kafka's protocol carries it.
@@ -84,6 +95,7 @@ impl Default for BrokerConfig {
             cluster: None,
             data_dir: "whittle-data".into(),
             listeners: vec![Listener::new(([127, 0, 0, 1], 9092).into())],
+            http: None,
             admin_listen: Some(([127, 0, 0, 1], 9644).into()),
             cpus: None,
             shards: None,

@@ -13,6 +13,8 @@ pub struct ApiError {
     pub message: Cow<'static, str>,
     /// The records at fault, counted from 0 within their batch. The message is about the first.
     pub records: Vec<i32>,
+    /// Whether a condition failed, which is no fault.
+    pub is_conflict: bool,
 }
 
 impl ApiError {
@@ -21,6 +23,7 @@ impl ApiError {
             code,
             message: message.into(),
             records: Vec::new(),
+            is_conflict: false,
         }
     }
 

@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ApiError, ErrorCode};
+use super::{ApiError, ErrorCode, Period};
 
 /// What one group keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,6 +14,8 @@ pub enum Keep {
     All,
     First,
     Newest(NonZeroU32),
+    /// The first in each window of this length. It is of the second format.
+    FirstWithin(Period),
 }
 
 /// What makes a group. At least one part is set.
@@ -36,6 +38,7 @@ impl fmt::Display for Keep {
             Self::All => f.write_str("all"),
             Self::First => f.write_str("first"),
             Self::Newest(count) => count.fmt(f),
+            Self::FirstWithin(window) => write!(f, "first/{window}"),
         }
     }
 }
@@ -60,40 +63,18 @@ impl fmt::Display for KeepRules {
 impl KeepRules {
     /// Reads the two configs, either of which may be unset or empty. Without `whittle.keep` there are no rules.
     pub fn parse(keep: Option<&str>, by: Option<&str>) -> Result<Option<Self>, ApiError> {
-        let [keep, by] = [keep, by].map(|value| value.filter(|text| !text.is_empty()));
-        let by = by.map(GroupBy::parse).transpose()?;
-        let Some(keep) = keep else { return Ok(None) };
-        let refuse = |cause: String| invalid("whittle.keep", keep, &cause);
-        let mut types = BTreeMap::new();
-        let mut unlisted = None;
-        for item in items(keep) {
-            let (name, rule) = item.rsplit_once(':').unwrap_or(("*", item));
-            let name = name.trim().trim_matches('"');
-            let rule = Keep::parse(rule.trim()).ok_or_else(|| {
-                refuse(format!(
-                    "{rule:?} is not a rule; write first, all, or a count of 1 or more"
-                ))
-            })?;
-            let earlier = match name {
-                "*" => unlisted.replace(rule),
-                _ => types.insert(name.as_bytes().to_vec(), rule),
-            };
-            if earlier.is_some() {
-                return Err(refuse(format!("the type {name:?} is listed twice")));
-            }
-        }
-        if by.is_none() && !types.is_empty() {
-            return Err(refuse(
-                "rules per type need whittle.keep.by, to say where a record's type is".into(),
-            ));
-        }
+        let by = GroupBy::parse(by)?;
+        let Some(keep) = keep.filter(|text| !text.is_empty()) else {
+            return Ok(None);
+        };
+        let listed = ByType::parse("whittle.keep", keep, by.is_some(), Keep::parse)?;
         Ok(Some(Self {
             by: by.unwrap_or(GroupBy {
                 key: true,
                 header: None,
             }),
-            types,
-            unlisted: unlisted.unwrap_or(Keep::All),
+            types: listed.types,
+            unlisted: listed.unlisted.unwrap_or(Keep::All),
         }))
     }
 
@@ -102,7 +83,15 @@ impl KeepRules {
     }
 
     pub fn has_first(&self) -> bool {
-        self.rules().any(|rule| rule == Keep::First)
+        self.rules().any(|rule| rule.is_first())
+    }
+
+    pub fn has_window(&self) -> bool {
+        (self.rules()).any(|rule| matches!(rule, Keep::FirstWithin(_)))
+    }
+
+    pub fn named_types(&self) -> impl Iterator<Item = &[u8]> {
+        self.types.keys().map(Vec::as_slice)
     }
 
     pub fn has_count(&self) -> bool {
@@ -115,17 +104,71 @@ impl KeepRules {
 }
 
 impl Keep {
-    fn parse(text: &str) -> Option<Self> {
-        match text.to_ascii_lowercase().as_str() {
-            "all" => Some(Self::All),
-            "first" => Some(Self::First),
-            count => count.parse().ok().map(Self::Newest),
+    fn parse(text: &str) -> Result<Self, String> {
+        if let Some((first, window)) = text.split_once('/')
+            && first.trim().eq_ignore_ascii_case("first")
+        {
+            let refuse = |cause| format!("the window {window:?} {cause}");
+            return (Period::parse(window.trim()).map(Self::FirstWithin)).map_err(refuse);
         }
+        match text.to_ascii_lowercase().as_str() {
+            "all" => Ok(Self::All),
+            "first" => Ok(Self::First),
+            count => count.parse().map(Self::Newest).map_err(|_| {
+                let rules = "first, first/DURATION, all, or a count of 1 or more";
+                format!("{text:?} is not a rule; write {rules}")
+            }),
+        }
+    }
+
+    /// Whether it drops records on arrival.
+    pub fn is_first(self) -> bool {
+        matches!(self, Self::First | Self::FirstWithin(_))
+    }
+}
+
+/// A config that gives one value, or one for each type of record.
+pub(super) struct ByType<T> {
+    pub types: BTreeMap<Vec<u8>, T>,
+    pub unlisted: Option<T>,
+}
+
+impl<T> ByType<T> {
+    /// `has_by` says whether `whittle.keep.by` is set.
+    pub fn parse(
+        config: &str,
+        text: &str,
+        has_by: bool,
+        parse_value: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<Self, ApiError> {
+        let refuse = |cause: String| invalid(config, text, &cause);
+        let (mut types, mut unlisted) = (BTreeMap::new(), None);
+        for item in items(text) {
+            let (name, value) = item.rsplit_once(':').unwrap_or(("*", item));
+            let name = name.trim().trim_matches('"');
+            let value = parse_value(value.trim()).map_err(refuse)?;
+            let earlier = match name {
+                "*" => unlisted.replace(value),
+                _ => types.insert(name.as_bytes().to_vec(), value),
+            };
+            if earlier.is_some() {
+                return Err(refuse(format!("the type {name:?} is listed twice")));
+            }
+        }
+        if !has_by && !types.is_empty() {
+            let cause = "rules per type need whittle.keep.by, to say where a record's type is";
+            return Err(refuse(cause.into()));
+        }
+        Ok(Self { types, unlisted })
     }
 }
 
 impl GroupBy {
-    fn parse(text: &str) -> Result<Self, ApiError> {
+    /// `None` if the config is unset or empty.
+    pub(super) fn parse(text: Option<&str>) -> Result<Option<Self>, ApiError> {
+        let Some(text) = text.filter(|text| !text.is_empty()) else {
+            return Ok(None);
+        };
         let mut by = Self {
             key: false,
             header: None,
@@ -150,7 +193,7 @@ impl GroupBy {
                 }
             }
         }
-        Ok(by)
+        Ok(Some(by))
     }
 }
 
@@ -190,6 +233,7 @@ mod tests {
         for (keep, by, expected) in [
             (Some("0"), None, "whittle.keep: \"0\" is not a rule"),
             (Some("[]"), None, "whittle.keep: \"\" is not a rule"),
+            (Some("first/1M"), None, "the window \"1M\" could be"),
             (Some("1,2"), None, "listed twice"),
             (Some("A:1,A:2"), Some("key"), "\"A\" is listed twice"),
             (Some("A:1"), None, "need whittle.keep.by"),

@@ -1,6 +1,6 @@
 //! The settings of a topic that its partitions act on.
 
-use super::{Codec, KeepRules};
+use super::{Codec, KeepRules, TtlRules};
 
 const DAY_MS: i64 = 24 * 60 * 60 * 1000;
 
@@ -27,8 +27,27 @@ pub struct LogConfig {
     pub log_append_time: bool,
     pub timestamp_before_max_ms: i64,
     pub timestamp_after_max_ms: i64,
-    pub markers_enabled: bool,
+    pub markers: MarkerPolicy,
     pub keep: Option<KeepRules>,
+    pub ttl: Option<TtlRules>,
+}
+
+/// The values of `whittle.markers.enable`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MarkerPolicy {
+    All,
+    /// Only what a writer could do to its own key with a tombstone. That needs no `DELETE`.
+    Key,
+    None,
+}
+
+impl LogConfig {
+    /// Whether a node that knows only the first format could not follow it.
+    pub fn needs_second_format(&self) -> bool {
+        self.ttl.is_some()
+            || self.markers == MarkerPolicy::Key
+            || self.keep.as_ref().is_some_and(KeepRules::has_window)
+    }
 }
 
 impl Default for LogConfig {
@@ -50,8 +69,9 @@ impl Default for LogConfig {
             log_append_time: false,
             timestamp_before_max_ms: i64::MAX,
             timestamp_after_max_ms: 60 * 60 * 1000,
-            markers_enabled: true,
+            markers: MarkerPolicy::All,
             keep: None,
+            ttl: None,
         }
     }
 }

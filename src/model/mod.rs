@@ -3,6 +3,7 @@
 mod broker_config;
 mod cluster_config;
 mod codec;
+mod duration;
 mod dynamic_configs;
 mod error;
 mod format_level;
@@ -19,10 +20,12 @@ mod settings;
 mod text_file;
 mod topic_config;
 mod topic_name;
+mod ttl;
 
-pub use broker_config::{BrokerConfig, Endpoint, Limits, Listener};
+pub use broker_config::{BrokerConfig, Endpoint, HttpListener, Limits, Listener};
 pub use cluster_config::ClusterConfig;
 pub use codec::Codec;
+pub use duration::Period;
 pub use dynamic_configs::{
     CATCH_UP_RATE, ConfigScope, ConfigValues, DynamicConfigs, THROTTLE_SETTINGS,
 };
@@ -33,7 +36,7 @@ pub use ids::{
     LeaderEpoch, LogIndex, NodeId, Offset, PartitionKey, PartitionName, Producer, ShardId, TopicId,
 };
 pub use keep::{Keep, KeepRules};
-pub use log_config::LogConfig;
+pub use log_config::{LogConfig, MarkerPolicy};
 pub use mirror::EachInto;
 pub(crate) use mirror::mirror;
 pub use partitioner::partition_for_key;
@@ -48,3 +51,4 @@ pub use topic_config::{ConfigSource, TopicConfig};
 pub use topic_name::{
     METADATA_TOPIC, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, is_internal_topic, validate_topic_name,
 };
+pub use ttl::TtlRules;

@@ -14,6 +14,8 @@ pub(super) const FOREVER: &str = "9223372036854775807";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Boolean,
+    /// True, false or this word.
+    BooleanOr(&'static str),
     /// From the first to the second, both included.
     Int(i32, i32),
     /// At least this.
@@ -138,11 +140,13 @@ pub static SETTINGS: &[Setting] = &[
     kafka("unclean.leader.election.enable", Kind::Boolean, "false", "unclean.leader.election.enable",
         "No effect: a replica that lacks acknowledged records never leads."),
     rule("whittle.keep",
-        "What each group of records keeps: `first`, a count or `all`, as one rule or one for each type."),
+        "What each group of records keeps: `first`, `first/DURATION`, a count or `all`, as one rule or one for each type."),
     rule("whittle.keep.by",
         "What makes a group: `key`, which applies if this is unset, `header:NAME` or `key,header:NAME`."),
-    kafka("whittle.markers.enable", Kind::Boolean, "true", "",
-        "Whether producers may end records with `whittle.*` headers."),
+    kafka("whittle.markers.enable", Kind::BooleanOr("key"), "true", "",
+        "Whether producers may end records with `whittle.*` headers. With `key`, only those of their own key."),
+    rule("whittle.ttl",
+        "How long a record lives after it is appended: a duration or `never`, as one or one for each type."),
 ];
 
 impl Setting {
@@ -197,6 +201,7 @@ impl Setting {
         match self.kind {
             _ if self.name == "compression.gzip.level" => "-1, or 1 to 9".into(),
             Kind::Boolean => "true or false".into(),
+            Kind::BooleanOr(word) => format!("true, false or {word}"),
             Kind::Int(min, max) => format!("an integer from {min} to {max}"),
             Kind::Long(i64::MIN) => "an integer".into(),
             Kind::Long(min) => format!("an integer of at least {min}"),
@@ -254,6 +259,8 @@ impl Kind {
         };
         match self {
             Self::Boolean => Some(value.to_ascii_lowercase()).filter(|v| v.parse::<bool>().is_ok()),
+            Self::BooleanOr(word) if value.eq_ignore_ascii_case(word) => Some(word.to_owned()),
+            Self::BooleanOr(_) => Self::Boolean.normalize(value),
             Self::Int(min, max) => integer(min.into(), max.into()),
             Self::Long(min) => integer(min, i64::MAX),
             Self::Ratio => {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::settings::list_items;
-use super::{ApiError, Codec, ErrorCode, KeepRules, LogConfig, Setting};
+use super::{ApiError, Codec, ErrorCode, KeepRules, LogConfig, MarkerPolicy, Setting, TtlRules};
 
 /// Only what was set, even if to its default. Each value has been checked on its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +94,11 @@ impl TopicConfig {
         self.get("min.compaction.lag.ms").is_some() != self.get("max.compaction.lag.ms").is_some()
     }
 
+    /// Whether a node that knows only the first format would fail to read it.
+    pub fn needs_second_format(&self, resolved: &LogConfig) -> bool {
+        self.get("whittle.ttl").is_some() || resolved.needs_second_format()
+    }
+
     /// Checks the configs against each other, and gives what the topic's partitions act on.
     pub fn resolve(&self, defaults: &Self) -> Result<LogConfig, ApiError> {
         let values = InForce(self, defaults);
@@ -122,7 +127,12 @@ impl TopicConfig {
             log_append_time: values.text("message.timestamp.type")? == Some("LogAppendTime"),
             timestamp_before_max_ms: values.parsed("message.timestamp.before.max.ms")?,
             timestamp_after_max_ms: values.parsed("message.timestamp.after.max.ms")?,
-            markers_enabled: values.parsed("whittle.markers.enable")?,
+            markers: match values.text("whittle.markers.enable")? {
+                Some("false") => MarkerPolicy::None,
+                Some("key") => MarkerPolicy::Key,
+                _ => MarkerPolicy::All,
+            },
+            ttl: TtlRules::parse(values.text("whittle.ttl")?, values.text("whittle.keep.by")?)?,
             keep: KeepRules::parse(
                 values.text("whittle.keep")?,
                 values.text("whittle.keep.by")?,

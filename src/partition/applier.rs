@@ -6,11 +6,12 @@ use std::rc::Rc;
 
 use super::checkpointer::Checkpointer;
 use super::core::Core;
-use super::entry::Entry;
+use super::entry::{Command, Entry};
 use super::settler::Settler;
 use super::state::StateCell;
 use super::turns::FoldTurn;
-use crate::model::LogIndex;
+use crate::lifetime::Erasure;
+use crate::model::{LogIndex, Offset};
 use crate::runtime::{Pacer, Reservation};
 use crate::storage::{Frames, Seek, StorageError, StoredFrame};
 
@@ -107,6 +108,13 @@ impl Applier {
             let before = self.state.borrow().lifetimes.liveness().version();
             let applied = self.state.borrow_mut().apply(header, &entry);
             applied.map_err(|error| self.core.unreadable(error))?;
+            match entry {
+                Entry::Command(Command::IndexKeys) => {
+                    Box::pin(self.settler.index_keys(turn)).await?
+                }
+                Entry::Command(Command::Erase { below }) => self.begin_erasure(below),
+                _ => {}
+            }
             if self.next_to_settle() == Some(header.index) {
                 self.settler.settle(turn, (header, &entry), pacer).await?;
             }
@@ -126,6 +134,18 @@ impl Applier {
             pacer.pace().await;
         }
         Ok(())
+    }
+
+    /// Has the cleaner sweep every segment that holds a record below this offset which has ended by now.
+    pub fn begin_erasure(&self, below: Offset) {
+        let (erasure, learnt_ms) = (
+            &mut self.state.borrow_mut().lifetimes.erasure,
+            self.core.clock().now_ms,
+        );
+        let below = erasure.map_or(below, |earlier| earlier.below.max(below));
+        *erasure = Some(Erasure { below, learnt_ms });
+        self.core.agenda.note_ending(learnt_ms);
+        self.core.agenda.request_checkpoint();
     }
 
     /// Waits for memory if the entry has many markers.

@@ -1,13 +1,14 @@
 //! What a partition puts in a frame's payload.
 //!
 //! The head starts with a byte for its kind. A batch's head goes on with its markers and the
-//! start of the batch, and the body is the rest, so that Kafka's CRC is the body's CRC too.
+//! start of the batch, and the body is the rest, so that Kafka's CRC is the body's CRC too. If some
+//! of its records have a time to live, those times follow the markers.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::lifetime::{Cleaning, Marker, Rules};
-use crate::model::{FormatLevel, Offset, Producer};
+use crate::lifetime::{Cleaning, Expiry, Marker, OffsetSet, RecordTtl, Rules};
+use crate::model::{FormatLevel, Offset, Producer, TtlRules};
 use crate::record::{Batch, BatchError, BatchHeader};
 use crate::replication::Members;
 use crate::storage::{Frame, FrameHeader, StoredFrame};
@@ -15,6 +16,8 @@ use crate::storage::{Frame, FrameHeader, StoredFrame};
 const BATCH: u8 = 0;
 const COMMAND: u8 = 1;
 const LOST: u8 = 3;
+/// Of the second format.
+const BATCH_WITH_TTLS: u8 = 4;
 
 /// A change that uses up no offset. Stored by its position here, so new ones go last.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,10 +54,72 @@ pub enum Command {
     RaiseFormatLevel {
         level: FormatLevel,
     },
+    /// For a condition or a lookup. This and all below are of the second format.
+    IndexKeys,
+    /// `version` is as in `SetRules`.
+    SetTtl {
+        rules: Option<TtlRules>,
+        version: u64,
+    },
+    Expire(Expiry),
+    /// The records of a key, which is not named so that no file holds it.
+    Forget(OffsetSet),
+    /// Every replica sweeps at once what has ended below this offset.
+    Erase {
+        below: Offset,
+    },
+}
+
+impl std::fmt::Display for Command {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let text = match self {
+            Self::DeleteRecords { before } => format!("DeleteRecords, below {before}"),
+            Self::RetainFrom { start } => format!("retention, below {start}"),
+            Self::SetRules { rules: None, .. } => "no rule".into(),
+            Self::SetRules {
+                rules: Some(rules), ..
+            } => format!("whittle.keep={}", rules.keep),
+            Self::Mature { below } => format!("min.compaction.lag.ms has passed, below {below}"),
+            Self::ExpireTombstones { below } => format!("tombstones expire, below {below}"),
+            Self::Clean(cleaning) => {
+                let count = cleaning.ended.count(Offset(0)..Offset(i64::MAX >> 1));
+                format!("compaction, of {count} record(s)")
+            }
+            Self::BeginTransaction { producer, .. } => {
+                format!(
+                    "producer {} epoch {} begins a transaction",
+                    producer.id, producer.epoch
+                )
+            }
+            Self::RaiseFormatLevel { level } => format!("format level {level}"),
+            Self::IndexKeys => "keys are indexed".into(),
+            Self::SetTtl { rules: None, .. } => "no whittle.ttl".into(),
+            Self::SetTtl {
+                rules: Some(rules), ..
+            } => format!("whittle.ttl={rules}"),
+            Self::Expire(Expiry { below, ended, .. }) if ended.is_empty() => {
+                format!("whittle.ttl, below {below}")
+            }
+            Self::Expire(expiry) => format!("whittle.ttl, of {} record(s)", expiry.ended.len()),
+            Self::Forget(offsets) => format!("whittle forget, of {} record(s)", offsets.len()),
+            Self::Erase { below } => format!("erasure, below {below}"),
+            Self::ExpireProducers { idle_since_ms } => {
+                format!("producers expire, if idle since {idle_since_ms}")
+            }
+        };
+        f.write_str(&text)
+    }
+}
+
+/// What a batch's frame holds besides the batch.
+#[derive(Default, Deserialize)]
+pub struct Head {
+    pub markers: Vec<Marker>,
+    pub ttls: Vec<RecordTtl>,
 }
 
 pub enum Entry {
-    Batch(Batch, Vec<Marker>),
+    Batch(Batch, Head),
     Command(Command),
     Members(Members),
     /// Opens a leader's term.
@@ -76,10 +141,14 @@ impl Entry {
     fn fits(&self, frame: &FrameHeader) -> bool {
         let (offsets, before) = (frame.offsets(), Offset(0)..frame.base_offset);
         match self {
-            Self::Batch(Batch { header, .. }, markers) => {
+            Self::Batch(Batch { header, .. }, Head { markers, ttls }) => {
                 header.base_offset == offsets.start
                     && offsets.contains(&header.last_offset())
                     && markers.iter().all(|marker| marker.is_sound_in(&offsets))
+                    && ttls.is_sorted_by(|a, b| a.record < b.record)
+                    && ttls
+                        .last()
+                        .is_none_or(|last| last.record < frame.offset_count)
             }
             Self::Lost => true,
             _ if frame.offset_count > 0 => false,
@@ -90,6 +159,13 @@ impl Entry {
                 cleaning.ended.is_sound_within(before.clone())
                     && cleaning.tombstones.is_sound_within(before)
             }
+            Self::Command(Command::Expire(expiry)) => {
+                let is_within = |offset| (Offset(0)..=before.end).contains(&offset);
+                is_within(expiry.below)
+                    && expiry.cursor.is_none_or(|(_, it)| is_within(it.offset))
+                    && expiry.ended.is_sound_within(before)
+            }
+            Self::Command(Command::Forget(offsets)) => offsets.is_sound_within(before),
             Self::Command(Command::RaiseFormatLevel { level }) => *level <= FormatLevel::LATEST,
             _ => true,
         }
@@ -100,7 +176,12 @@ impl Entry {
         match frame.payload.split_first() {
             Some((&BATCH, rest)) => {
                 let markers = postcard::from_bytes(rest).map_err(unreadable)?;
-                Ok(Self::Batch(batch_of(frame)?, markers))
+                let ttls = Vec::new();
+                Ok(Self::Batch(batch_of(frame)?, Head { markers, ttls }))
+            }
+            Some((&BATCH_WITH_TTLS, rest)) => {
+                let head = postcard::from_bytes(rest).map_err(unreadable)?;
+                Ok(Self::Batch(batch_of(frame)?, head))
             }
             Some((&COMMAND, rest)) => postcard::from_bytes(rest)
                 .map(Self::Command)
@@ -124,14 +205,34 @@ pub fn batch_of(frame: &StoredFrame) -> Result<Batch, BatchError> {
     Batch::parse(batch_bytes(frame))
 }
 
+pub fn has_ttls(frame: &StoredFrame) -> bool {
+    frame.payload.first() == Some(&BATCH_WITH_TTLS)
+}
+
+/// Whether it is a [`Command::Erase`].
+pub fn is_erase(frame: &Frame) -> bool {
+    // A kind, a variant and an offset.
+    let is_short = frame.header.offset_count == 0 && frame.head.len() <= 12;
+    let command = frame.head.strip_prefix(&[COMMAND]).filter(|_| is_short);
+    command.is_some_and(|it| matches!(postcard::from_bytes(it), Ok(Command::Erase { .. })))
+}
+
 /// `header` says where the frame goes, and the batch is given that offset and epoch.
-pub fn batch_frame(header: FrameHeader, batch: &Batch, markers: &[Marker]) -> Frame {
+pub fn batch_frame(
+    header: FrameHeader,
+    batch: &Batch,
+    markers: &[Marker],
+    ttls: &[RecordTtl],
+) -> Frame {
     let placed = BatchHeader {
         base_offset: header.base_offset,
         leader_epoch: header.term,
         ..batch.header
     };
-    let mut head = tagged(BATCH, markers);
+    let mut head = match ttls {
+        [] => tagged(BATCH, markers),
+        _ => tagged(BATCH_WITH_TTLS, &(markers, ttls)),
+    };
     head.extend_from_slice(&placed.unchecked_part(batch.bytes.len()));
     let header = FrameHeader {
         record_count: batch.header.record_count as u32,

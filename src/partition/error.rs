@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::lifetime::HeaderError;
+use crate::lifetime::{Conflict, HeaderError};
 use crate::model::{Offset, PartitionName, Producer};
 use crate::record::BatchError;
 use crate::storage::StorageError;
@@ -18,6 +18,8 @@ pub enum Unavailable {
     Closed(PartitionName),
     #[error("{0} has a storage error; the broker's log names the file")]
     Storage(PartitionName),
+    #[error("{0} is still ending the records that have expired")]
+    Expiring(PartitionName),
 }
 
 impl Unavailable {
@@ -78,6 +80,15 @@ pub enum WriteError {
     },
     #[error(transparent)]
     Header(#[from] HeaderError),
+    #[error(transparent)]
+    Conflict(#[from] Conflict),
+    #[error("{0} needs format level 2, which the cluster reaches once every node is upgraded")]
+    FormatTooLow(&'static str),
+    #[error("the open transaction of producer {producer_id} holds {name} back")]
+    HeldBack {
+        name: PartitionName,
+        producer_id: i64,
+    },
     #[error("{name} is compacted, and cannot accept a record without a key")]
     NoKey { name: PartitionName, record: u32 },
     #[error(transparent)]

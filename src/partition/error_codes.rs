@@ -10,6 +10,7 @@ impl From<Unavailable> for ApiError {
         let code = match error {
             Unavailable::Unknown => ErrorCode::UnknownTopicOrPartition,
             Unavailable::NotLeader | Unavailable::Closed(_) => ErrorCode::NotLeaderOrFollower,
+            Unavailable::Expiring(_) => ErrorCode::LeaderNotAvailable,
             Unavailable::Storage(_) => ErrorCode::KafkaStorageError,
         };
         Self::new(code, error.to_string())
@@ -37,7 +38,13 @@ impl From<WriteError> for ApiError {
                 let refusal = Self::new(ErrorCode::InvalidRecord, error.to_string());
                 return refusal.at_record(record as i32);
             }
-            WriteError::TimedOut { .. } => ErrorCode::RequestTimedOut,
+            WriteError::Conflict(conflict) => {
+                let mut refusal = Self::new(ErrorCode::InvalidRecord, error.to_string());
+                refusal.is_conflict = true;
+                return refusal.at_record(conflict.condition.record as i32);
+            }
+            WriteError::FormatTooLow(_) => ErrorCode::InvalidRecord,
+            WriteError::TimedOut { .. } | WriteError::HeldBack { .. } => ErrorCode::RequestTimedOut,
             WriteError::TooFewReplicas { is_stored, .. } => match is_stored {
                 true => ErrorCode::NotEnoughReplicasAfterAppend,
                 false => ErrorCode::NotEnoughReplicas,

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_channel::oneshot;
 
 use super::applier::Applier;
 use super::checkpointer::{self, Checkpointer};
 use super::cleaner::Cleaner;
 use super::commit::{Commit, Replicated, SingleNode};
 use super::core::Core;
+use super::keys::Keys;
 use super::reader::Reader;
 use super::replica::Replica;
 use super::sequencer::Sequencer;
@@ -19,11 +21,13 @@ use super::settler::Settler;
 use super::shared::Shared;
 use super::state::StateCell;
 use super::{
-    FetchQuery, Fetched, Prepared, Produced, ProducerSummary, ReadError, Resources, TimeQuery,
-    Unavailable, Watermarks, WriteError,
+    DryRun, FetchQuery, Fetched, Forgotten, KeyQuery, KeyRecords, Prepared, Produced,
+    ProducerSummary, ReadError, Resources, TimeQuery, Unavailable, Watermarks, WriteError,
 };
 use crate::key_index::KeyIndex;
-use crate::model::{LeaderEpoch, LogConfig, Offset, PartitionKey, PartitionName, Producer};
+use crate::model::{
+    LeaderEpoch, LogConfig, LogIndex, Offset, PartitionKey, PartitionName, Producer,
+};
 use crate::record::{BatchHeader, Record};
 use crate::replication::{Assignment, Candidacy, Group, Replication};
 use crate::runtime::Signal;
@@ -57,11 +61,12 @@ pub struct PartitionStatus {
 /// | --- | --- | --- |
 /// | [`Core`] | The log, the config, the [`Commit`] seam, faults | |
 /// | [`Reader`] | Reads the log through the ended set | Any number, beside everything |
-/// | [`Sequencer`] | Checks writes and gives them their places | Sequencing never waits. Any number wait for their answers |
 /// | [`Settler`] | Runs markers and rules, and keeps the key index | One, with the turn to fold |
+/// | [`Sequencer`] | Checks writes and gives them their places | One batch is judged at a time, with the turn to fold. Any number wait for their answers |
+/// | [`Keys`] | Reads and forgets one key | Any number. Each looks its offsets up with the turn to fold |
 /// | [`Checkpointer`] | Saves the fold, the key index and the segments as one | One. It folds nothing, and holds that turn only to take its copy |
 /// | [`Applier`] | Feeds committed entries to the fold | One task, with the turn to fold |
-/// | [`Cleaner`] | Retention, compaction, sweeps, merges | One job of each kind |
+/// | [`Cleaner`] | Retention, expiry, compaction, sweeps, merges | One job of each kind |
 /// | [`Replica`] | Raft's messages, fitness and snapshots | One catch-up, and one pull for each follower. They hold sweeps back |
 ///
 /// Only the settler, the checkpointer and the applier can change the fold's state.
@@ -71,6 +76,7 @@ pub struct Partition {
     reader: Reader,
     keys: Rc<KeyIndex>,
     sequencer: Rc<Sequencer>,
+    by_key: Keys,
     checkpointer: Rc<Checkpointer>,
     cleaner: Rc<Cleaner>,
     replica: Option<Replica>,
@@ -95,6 +101,8 @@ impl Partition {
         let (log, saved) = Log::open(shared.store.clone(), dir).await?;
         let (mut state, runs) = checkpointer::restore(&log, saved.as_deref())?;
         (state.lifetimes.keys).set_chunk_len(shared.key_memory.chunk_len());
+        // After a catch-up, the segments that were kept have not heard of the leader's erasures.
+        let missed_erasure = state.lifetimes.erasure.filter(|_| runs.is_none());
         let runs = runs.or((!state.lifetimes.is_indexed()).then(Vec::new));
         let keys = Rc::new(KeyIndex::open(&log, shared.key_memory.clone(), runs.as_deref()).await?);
         let (commit, group): (Box<dyn Commit>, _) = match replica {
@@ -110,12 +118,21 @@ impl Partition {
 
         let (core, state) = (Core::new(shared, spec, log, commit), StateCell::new(state));
         let reader = Reader::new(&core, &state);
-        let sequencer = Sequencer::new(&core, &reader, &keys);
         let settler = Settler::new(&core, &state, &keys);
+        let sequencer = Sequencer::new(&core, &reader, &keys, &settler);
         let saved_size = saved.map(|bytes| bytes.len());
         let checkpointer = Checkpointer::new(&core, &state, &keys, &settler, saved_size);
         let applier = Applier::new(&core, &state, &settler, &checkpointer);
+        if let Some(erasure) = missed_erasure {
+            applier.begin_erasure(erasure.below);
+        }
         let partition = Rc::new(Self {
+            by_key: Keys {
+                core: core.clone(),
+                reader: reader.clone(),
+                sequencer: sequencer.clone(),
+                settler: settler.clone(),
+            },
             cleaner: Cleaner::new(&core, &reader, &keys, &sequencer, &settler, &checkpointer),
             replica: group.map(|group| Replica::new(&core, group, &reader, &keys, &checkpointer)),
             core,
@@ -266,6 +283,58 @@ impl Partition {
 
     pub fn drained(&self) -> impl Future<Output = ()> + use<> {
         self.sequencer.drained()
+    }
+}
+
+/// One key, and questions that take a walk through the log.
+impl Partition {
+    pub async fn read_key(self: &Rc<Self>, query: KeyQuery) -> Result<KeyRecords, WriteError> {
+        let this = self.clone();
+        self.run_to_end(async move { this.by_key.read(&query).await })
+            .await
+    }
+
+    /// `timeout` is how long it waits for an open transaction.
+    pub async fn forget_key(
+        self: &Rc<Self>,
+        key: Vec<u8>,
+        timeout: Duration,
+    ) -> Result<Forgotten, WriteError> {
+        let this = self.clone();
+        self.run_to_end(async move { this.by_key.forget(&key, timeout).await })
+            .await
+    }
+
+    pub async fn erase(&self, below: Offset) -> Result<LogIndex, WriteError> {
+        self.by_key.erase(below).await
+    }
+
+    /// Of any replica.
+    pub fn has_erased_through(&self, index: LogIndex) -> Result<bool, Unavailable> {
+        self.check_alive()?;
+        Ok(self.reader.has_erased_through(index))
+    }
+
+    pub async fn dry_run(&self, config: &LogConfig) -> Result<DryRun, Unavailable> {
+        self.cleaner.dry_run(config).await
+    }
+
+    /// What became of the record at this offset, in words.
+    pub async fn explain(&self, offset: Offset) -> Result<String, Unavailable> {
+        self.reader.explain(offset).await
+    }
+
+    /// A lookup may be moving the key table to disk, so no client may cancel it.
+    async fn run_to_end<T: 'static>(
+        &self,
+        work: impl Future<Output = Result<T, WriteError>> + 'static,
+    ) -> Result<T, WriteError> {
+        let (sender, outcome) = oneshot::channel();
+        self.core
+            .spawn(async move { drop(sender.send(work.await)) });
+        outcome
+            .await
+            .map_err(|_| Unavailable::Closed(self.core.name.clone()))?
     }
 }
 

@@ -33,13 +33,18 @@ pub struct Shared {
     pub decoded: Rc<Budget>,
     /// For the pieces of batches that are being read. Its holder may wait for the next.
     pub inflated: Rc<Budget>,
+    /// For what the sequencer remembers of batches in flight. Nobody waits for it.
+    pub in_flight: Rc<Budget>,
     /// Places for key indexes that are being built.
     pub index_builds: Rc<Budget>,
+    /// The place of the one dry run at a time.
+    pub dry_runs: Rc<Budget>,
     pub min_free_bytes: u64,
     pub max_producers: usize,
     /// Counted at each tick, and raised in between.
     pub producers: Cell<usize>,
     pub ended: RefCell<EndedCounts>,
+    pub conflicts: Counter,
     pub reclaimed_bytes: Counter,
     pub cleaner_read_bytes: Counter,
     pub cleaner_written_bytes: Counter,
@@ -58,14 +63,17 @@ impl Shared {
         } = resources;
         Rc::new(Self {
             store: Store::new(scheduler, disk, root, resources.cache_bytes),
-            key_memory: Rc::new(KeyMemory::new(resources.key_bytes / 8 * 7)),
+            key_memory: Rc::new(KeyMemory::new(resources.key_bytes / 32 * 27)),
             decoded: Budget::new(resources.key_bytes / 16),
             inflated: Budget::new(resources.key_bytes / 16),
+            in_flight: Budget::new(resources.key_bytes / 32),
             index_builds: Budget::new(INDEX_BUILDS_AT_ONCE),
+            dry_runs: Budget::new(1),
             min_free_bytes: resources.min_free_bytes,
             max_producers: resources.max_producers,
             producers: Cell::new(0),
             ended: RefCell::default(),
+            conflicts: Counter::default(),
             reclaimed_bytes: Counter::default(),
             cleaner_read_bytes: Counter::default(),
             cleaner_written_bytes: Counter::default(),

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::WriteError;
-use crate::lifetime::{Marker, MarkerScope, is_marker_header, markers_of};
-use crate::model::{ApiError, ErrorCode, LogConfig, Offset, PartitionName};
+use crate::lifetime::{
+    HeaderScope, Instructions, MAX_FORECAST_RECORDS, Marker, is_marker_header, markers_of,
+};
+use crate::model::{ApiError, ErrorCode, LogConfig, MarkerPolicy, Offset, PartitionName};
 use crate::record::{Batch, BatchError, BatchHeader, Edit, MAX_INFLATED_BYTES, Record};
 
 /// How many records at fault the answer to a request names, beyond the first of each batch.
@@ -30,8 +32,7 @@ pub struct BatchValidator<'a> {
 #[derive(Clone)]
 pub struct Prepared {
     batch: Batch,
-    /// In the order of their records.
-    markers: Option<Arc<[Marker]>>,
+    instructions: Option<Arc<Instructions>>,
     /// Records that are acceptable only if they turn out to delete themselves.
     keyless: Vec<u32>,
     /// Whether an earlier batch of its producer may be missing, so that it cannot be the first here.
@@ -52,29 +53,33 @@ impl Prepared {
     }
 
     pub fn markers(&self) -> &[Marker] {
-        self.markers.as_deref().unwrap_or_default()
+        &self.instructions().markers
     }
 
-    /// Its markers, uncopied, if it has any.
-    pub fn shared_markers(&self) -> Option<Arc<[Marker]>> {
-        self.markers.clone()
+    pub fn instructions(&self) -> &Instructions {
+        self.instructions.as_deref().unwrap_or(Instructions::NONE)
+    }
+
+    /// Uncopied, if it has any.
+    pub fn shared_instructions(&self) -> Option<Arc<Instructions>> {
+        self.instructions.clone()
     }
 
     /// About what it takes in the log.
     pub(super) fn stored_bytes(&self) -> usize {
-        self.size_bytes() + self.markers().len() * STORED_MARKER_BYTES
+        self.size_bytes() + self.instructions().len() * STORED_MARKER_BYTES
     }
 
     /// The memory that it takes until it is durable. Its markers are there twice by then.
     pub fn held_bytes(&self) -> usize {
-        self.size_bytes() + 2 * size_of_val(self.markers()) + size_of_val(&self.keyless[..])
+        self.size_bytes() + 2 * self.instructions().size_bytes() + size_of_val(&self.keyless[..])
     }
 
     /// A batch that the broker made itself.
     pub(super) fn own(bytes: Result<Bytes, BatchError>) -> Result<Self, WriteError> {
         Ok(Self {
             batch: bytes.and_then(Batch::parse)?,
-            markers: None,
+            instructions: None,
             keyless: Vec::new(),
             is_follower: false,
         })
@@ -110,24 +115,21 @@ pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, Api
     let limit = validator.max_inflated_bytes.min(MAX_INFLATED_BYTES);
     let records = batch.produced_records(limit)?;
 
-    let scope = MarkerScope {
+    let scope = HeaderScope {
         name: validator.name,
         partition_count: validator.partition_count,
-        forbidden: match () {
-            () if validator.internal => Some("an internal topic takes no markers"),
-            () if !config.markers_enabled => Some("whittle.markers.enable is false"),
-            () => None,
-        },
+        is_internal: validator.internal,
+        policy: config.markers,
     };
-    let (mut markers, mut keyless) = (Vec::new(), Vec::new());
+    let (mut found, mut keyless) = (Instructions::default(), Vec::new());
     let mut max_timestamp = i64::MIN;
     let mut take = |record: &Record, index| {
         check_record(record, index, validator)?;
         max_timestamp = max_timestamp.max(record.timestamp);
-        let known = markers.len();
-        Marker::collect(record, index, &scope, &mut markers)?;
+        let known = found.markers.len();
+        found.collect(record, index, &scope)?;
         if config.compact && record.key.is_none() {
-            if markers.len() == known {
+            if found.markers.len() == known {
                 return Err(ApiError::from(needs_key(validator.name, index)));
             }
             keyless.push(index);
@@ -149,7 +151,17 @@ pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, Api
         }
     }
     fault.map_or(Ok(()), Err)?;
-    if let Some(marker) = markers.first().filter(|_| !validator.may_delete) {
+    if let Some(condition) = found.conditions.first()
+        && sent.record_count as usize > MAX_FORECAST_RECORDS
+    {
+        let header = condition.header();
+        let message = format!(
+            "{header}: a batch with a condition may hold {MAX_FORECAST_RECORDS} records at most"
+        );
+        return Err(ApiError::new(ErrorCode::InvalidRecord, message));
+    }
+    let may_mark = validator.may_delete || config.markers == MarkerPolicy::Key;
+    if let Some(marker) = found.markers.first().filter(|_| !may_mark) {
         let message = format!(
             "{marker}: a marker needs DELETE on {}",
             validator.name.topic
@@ -159,7 +171,7 @@ pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, Api
 
     let codec = config.compression.unwrap_or(sent.codec);
     let mut stored = sent;
-    if !markers.is_empty() || codec != sent.codec {
+    if !found.is_empty() || codec != sent.codec {
         let edit = |record: &Record| match record.headers().any(|(n, _)| is_marker_header(n)) {
             true => Edit::DropHeaders(is_marker_header),
             false => Edit::Keep,
@@ -181,7 +193,7 @@ pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, Api
     }
     Ok(Prepared {
         batch,
-        markers: (!markers.is_empty()).then(|| markers.into()),
+        instructions: (!found.is_empty()).then(|| found.into()),
         keyless,
         is_follower: false,
     })

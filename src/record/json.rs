@@ -74,3 +74,16 @@ impl<'a> JsonRecord<'a> {
         }
     }
 }
+
+/// JSON without any control character. serde leaves those from U+007F on, and terminals obey some.
+pub fn json_line(value: &impl Serialize) -> String {
+    let line = serde_json::to_string(value).expect("the keys of our maps are strings");
+    if !line.contains(char::is_control) {
+        return line;
+    }
+    let escaped = line.chars().map(|it| match it.is_control() {
+        true => format!("\\u{:04x}", it as u32),
+        false => it.to_string(),
+    });
+    escaped.collect()
+}

@@ -9,6 +9,7 @@ mod compression;
 mod control;
 mod header;
 mod json;
+mod owned;
 mod pieces;
 mod portable;
 mod records;
@@ -21,7 +22,8 @@ pub use builder::BatchBuilder;
 pub use checksum::checksum;
 pub use control::{control_outcome, gap_filler, read_transaction_end, transaction_end};
 pub use header::BatchHeader;
-pub use json::{JsonBytes, JsonRecord};
+pub use json::{JsonBytes, JsonRecord, json_line};
+pub use owned::OwnedRecord;
 pub use pieces::Rewriter;
 pub use records::{Record, Records};
 

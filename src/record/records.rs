@@ -153,3 +153,21 @@ pub(super) fn put_without(out: &mut Vec<u8>, record: &Record, drop: fn(&[u8]) ->
     out.extend_from_slice(front);
     out.extend_from_slice(&headers);
 }
+
+/// Its bytes are escaped.
+impl std::fmt::Display for Record<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let text = |bytes: Option<&[u8]>| {
+            bytes.map_or("null".into(), |it| format!("\"{}\"", it.escape_ascii()))
+        };
+        write!(
+            f,
+            "time={} key={} value={}",
+            self.timestamp,
+            text(self.key),
+            text(self.value)
+        )?;
+        (self.headers())
+            .try_for_each(|(name, value)| write!(f, " header {}={}", text(Some(name)), text(value)))
+    }
+}

@@ -62,6 +62,11 @@ impl Group {
         self.own_fitness.set(fitness);
     }
 
+    /// While this is so, a replica that is out of sync stays out.
+    pub fn set_erasing(&self, is_erasing: bool) {
+        self.is_erasing.set(is_erasing);
+    }
+
     pub(super) fn fitness(&self) -> Fitness {
         match self.host.is_leaving.get() {
             true => Fitness::Leaving,

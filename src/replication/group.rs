@@ -33,6 +33,7 @@ pub struct Group {
     /// Moves when the answer to "may I serve, or acknowledge?" may have changed.
     pub(super) version: Cell<u64>,
     pub(super) own_fitness: Cell<Fitness>,
+    pub(super) is_erasing: Cell<bool>,
     pub(super) has_diverged: Cell<bool>,
     saving: AsyncMutex,
 }
@@ -158,6 +159,7 @@ impl Group {
             core: RefCell::new(core),
             version: Cell::new(0),
             own_fitness: Cell::default(),
+            is_erasing: Cell::new(false),
             has_diverged: Cell::new(false),
             saving: AsyncMutex::default(),
         });

@@ -266,7 +266,9 @@ impl Group {
         }
         if note.is_blank {
             follower.caught_up_at = None;
-        } else if matched >= lead.sync_goal {
+        } else if matched >= lead.sync_goal
+            && (follower.caught_up_at.is_some() || !note.is_erasing())
+        {
             follower.caught_up_at = Some(now);
         }
         if std::mem::take(&mut lead.is_counting_copies) {

@@ -76,7 +76,7 @@ impl Group {
             entries: frames.iter().map(store::entry_of).collect(),
             ..Message::default()
         };
-        if note.is_handover {
+        if note.is_handover && note.kind == Kind::Vote {
             message.context = raft::CAMPAIGN_TRANSFER.into();
         }
         if is_from_leader {

@@ -112,9 +112,13 @@ impl Group {
             Kind::HeartbeatResponse => {
                 note.stamp = core.follow.stamp;
                 note.set_fitness(self.fitness());
+                note.set_erasing(self.is_erasing.get());
                 note.set_certain_term(self.raft_term_at(note.certain_index));
             }
-            Kind::AppendResponse => note.set_certain_term(self.raft_term_at(note.certain_index)),
+            Kind::AppendResponse => {
+                note.set_erasing(self.is_erasing.get());
+                note.set_certain_term(self.raft_term_at(note.certain_index));
+            }
             Kind::PreVote | Kind::Vote => note.set_asks_blank(core.counts_blank_votes()),
             Kind::Append | Kind::PreVoteResponse | Kind::VoteResponse | Kind::TimeoutNow => {}
         }

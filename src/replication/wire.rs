@@ -143,6 +143,15 @@ impl RaftNote {
         self.commit_term = term;
     }
 
+    /// Of an answer to a leader: the sender may have yet to erase records, and must not join those in sync.
+    pub(super) fn is_erasing(&self) -> bool {
+        self.is_handover
+    }
+
+    pub(super) fn set_erasing(&mut self, is_erasing: bool) {
+        self.is_handover = is_erasing;
+    }
+
     /// Of a heartbeat.
     pub(super) fn assurance(&self) -> Assurance {
         Assurance {

@@ -203,7 +203,7 @@ impl Service {
         Ok(())
     }
 
-    fn edited_config(
+    pub(super) fn edited_config(
         &self,
         metadata: &Metadata,
         topic: &Topic,

@@ -180,6 +180,11 @@ impl Log {
         (self.segment_bytes.get() << doublings.min(27)).min(MAX_SEGMENT_BYTES)
     }
 
+    /// Whether segments that were replaced are still on disk.
+    pub fn has_retired_files(&self) -> bool {
+        !self.state.borrow().retired.is_empty()
+    }
+
     pub fn set_segment_bytes(&self, bytes: u64) {
         self.segment_bytes.set(bytes.min(MAX_SEGMENT_BYTES));
     }

@@ -88,15 +88,26 @@ impl Log {
 
     /// The first offset that was appended after this time, or else the end of the log.
     pub async fn offset_after_time(&self, time_ms: i64) -> Result<Offset, StorageError> {
+        Ok(self.first_after_time(time_ms).await?.0)
+    }
+
+    /// As [`Self::offset_after_time`], with the append time of the entry found, if there is one.
+    pub async fn first_after_time(
+        &self,
+        time_ms: i64,
+    ) -> Result<(Offset, Option<i64>), StorageError> {
         let (seek, end) = (Seek::AppendedAfter(time_ms), self.durable().end_offset);
-        match self.segment_for(seek).map(|segment| segment.summary()) {
-            None => Ok(end),
-            Some(first) if first.first_append_ms > time_ms => Ok(first.base_offset),
+        let first = match self.segment_for(seek).map(|segment| segment.summary()) {
+            None => None,
+            Some(first) if first.first_append_ms > time_ms => {
+                Some((first.base_offset, first.first_append_ms))
+            }
             Some(_) => {
                 let first = self.read(seek, 0).await?.next();
-                Ok(first.map_or(end, |frame| frame.header.base_offset))
+                first.map(|frame| (frame.header.base_offset, frame.header.append_time_ms))
             }
-        }
+        };
+        Ok(first.map_or((end, None), |(offset, append_ms)| (offset, Some(append_ms))))
     }
 
     /// A bound that costs no I/O.

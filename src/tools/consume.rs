@@ -7,11 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 
-use super::client::{
-    Client, Committed, Edge, Fetched, Membership, Reader, partition_name, printable,
-};
+use super::client::{Client, Committed, Edge, Fetched, Membership, Reader, partition_name};
 use super::connect::Connect;
 use super::interrupt::{catch_interrupts, is_interrupted};
+use super::output::escaped;
 use super::output::{json_line, note};
 use super::position::Position;
 use super::produce::parse_separator;
@@ -269,14 +268,6 @@ impl Printer<'_> {
         if !self.is_terminal {
             return self.out.write_all(bytes);
         }
-        for chunk in bytes.utf8_chunks() {
-            write!(
-                self.out,
-                "{}{}",
-                printable(chunk.valid()),
-                chunk.invalid().escape_ascii()
-            )?;
-        }
-        Ok(())
+        self.out.write_all(escaped(bytes).as_bytes())
     }
 }

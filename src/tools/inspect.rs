@@ -9,17 +9,16 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::client::printable;
+use super::connect::Connect;
 use super::output::confirm;
 use super::units::format_size;
 use crate::broker::partitions_in;
-use crate::cluster::{Change, Identity, METADATA_LOG, TopicRecord, read_changes};
+use crate::cluster::{Change, Identity, METADATA_LOG, ORIGINALS, TopicRecord, read_changes};
 use crate::model::{METADATA_TOPIC, Offset, PartitionKey, PartitionName, TopicId};
 use crate::partition::{Inspection, Resources, directory_name, parse_directory_name};
 use crate::runtime::{self, Shard};
 use crate::storage::{DirectDisk, Disk, ReadOnly, witnesses_beside};
-
-/// Where a repair keeps the files that it replaces.
-const ORIGINALS: &str = "originals";
 
 #[derive(clap::Args)]
 pub struct Inspect {
@@ -40,7 +39,7 @@ pub struct Inspect {
     /// Print each record too, and whether it is live
     #[arg(long, requires = "topic")]
     records: bool,
-    /// Say whether the record at this offset is live, and if not, why
+    /// Say whether the record at this offset is live, and if not, why. With --bootstrap, a running broker is asked
     #[arg(long, value_name = "OFFSET", requires = "topic", value_parser = clap::value_parser!(i64).range(0..))]
     why: Option<i64>,
     /// Say what is lost of each damaged partition, ask, and make it sound. The old files are kept
@@ -49,10 +48,36 @@ pub struct Inspect {
     /// Repair without asking
     #[arg(long, short, requires = "repair")]
     yes: bool,
+    #[command(flatten)]
+    connect: Connect,
 }
 
 impl Inspect {
+    fn ask_broker(&self) -> Result<()> {
+        let (Some(topic), Some(offset), false) =
+            (&self.topic, self.why, self.frames || self.records)
+        else {
+            bail!(
+                "a running broker can only be asked --why; the rest needs its directory, and it stopped"
+            );
+        };
+        let mut client = self.connect.client()?;
+        let count = client.topic(topic)?.partitions.len() as i32;
+        for index in self
+            .partition
+            .map_or(0..count, |index| index..index.saturating_add(1))
+        {
+            let lines = client.explain(topic, index, offset)?;
+            let lines = Vec::from_iter(lines.lines().map(printable)).join("; ");
+            writeln!(io::stdout(), "{}-{index}: {lines}", printable(topic))?;
+        }
+        Ok(())
+    }
+
     pub fn run(self) -> Result<()> {
+        if self.connect.names_broker() {
+            return self.ask_broker();
+        }
         let dir = &self.data_dir;
         let identity = fs::read(dir.join(Identity::FILE_NAME))
             .with_context(|| format!("{dir:?} is no data directory; give --data-dir"))?;
@@ -61,7 +86,7 @@ impl Inspect {
         let lock = File::open(dir)?;
         ensure!(
             lock.try_lock().is_ok(),
-            "{dir:?} is in use; stop its broker first"
+            "{dir:?} is in use; stop its broker first, or ask it --why with --bootstrap"
         );
         runtime::raise_open_file_limit();
         runtime::run_shards(&runtime::allowed_cores(), 1, async move |shard| {

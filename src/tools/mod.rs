@@ -11,6 +11,7 @@ pub mod group;
 pub mod host;
 pub mod inspect;
 pub mod interrupt;
+pub mod key;
 pub mod lists;
 pub mod output;
 pub mod placement;

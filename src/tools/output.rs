@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::client::printable;
+pub use crate::record::json_line;
 
 /// What a command has to say, to people and to scripts.
 pub struct Outcome {
@@ -25,17 +26,12 @@ impl Outcome {
     }
 }
 
-/// JSON without any control character. serde leaves those from U+007F on, and terminals obey some.
-pub fn json_line(value: &impl serde::Serialize) -> String {
-    let line = serde_json::to_string(value).expect("the keys of our maps are strings");
-    if !line.contains(char::is_control) {
-        return line;
-    }
-    let escaped = line.chars().map(|it| match it.is_control() {
-        true => format!("\\u{:04x}", it as u32),
-        false => it.to_string(),
-    });
-    escaped.collect()
+/// Bytes as text that is safe on a terminal.
+pub fn escaped(bytes: &[u8]) -> String {
+    let escape = |it: std::str::Utf8Chunk| {
+        format!("{}{}", printable(it.valid()), it.invalid().escape_ascii())
+    };
+    bytes.utf8_chunks().map(escape).collect()
 }
 
 /// A line on standard error. A command does not fail because nobody reads it.

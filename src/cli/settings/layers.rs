@@ -125,14 +125,19 @@ pub fn layered(
     from_file.retain(|(name, _)| {
         catalogue.get(name).is_some_and(is_table) || from_variables.iter().all(|it| it.0 != *name)
     });
-    let lower = from_file.iter().chain(&from_variables).filter(|(name, _)| {
-        let mut own = command.get_arguments();
-        own.find(|it| it.get_long() == Some(name))
-            .is_some_and(|flag| {
-                let source = given.value_source(flag.get_id().as_str());
-                is_table(flag) || source != Some(ValueSource::CommandLine)
-            })
-    });
+    // The other flags of `inspect` are a client's, though some are named as a broker's are.
+    let is_shared = |setting: &str| name != "inspect" || setting == "data-dir";
+    let lower = from_file.iter().chain(&from_variables);
+    let lower = lower
+        .filter(|(name, _)| is_shared(name))
+        .filter(|(name, _)| {
+            let mut own = command.get_arguments();
+            own.find(|it| it.get_long() == Some(name))
+                .is_some_and(|flag| {
+                    let source = given.value_source(flag.get_id().as_str());
+                    is_table(flag) || source != Some(ValueSource::CommandLine)
+                })
+        });
     flags.splice(2..2, lower.map(as_flag));
     Ok(flags)
 }

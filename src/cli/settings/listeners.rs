@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::model::{Endpoint, Listener};
+use crate::model::{Endpoint, HttpListener, Listener};
 use crate::tools::lists::{List, all, list_of};
 
 #[derive(clap::Args)]
@@ -20,9 +20,27 @@ pub struct ListenerSettings {
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:9644")]
     #[arg(value_parser = AdminAddress::parse)]
     pub admin_listen: AdminAddress,
+    /// Where the HTTP API for keys is served, or off: [PROTOCOL://]HOST:PORT. Without a protocol it has TLS if any listener has, and needs a login if any does
+    #[arg(long, value_name = "ADDRESS", default_value = "off", value_parser = HttpAddress::parse)]
+    http_listen: HttpAddress,
 }
 
 impl ListenerSettings {
+    pub fn resolve_http(&self, listeners: &[Listener]) -> Option<HttpListener> {
+        let HttpAddress {
+            bind,
+            host,
+            tls,
+            needs_login,
+        } = self.http_listen.clone();
+        Some(HttpListener {
+            bind: bind?,
+            host,
+            tls: tls.unwrap_or(listeners.iter().any(|it| it.tls)),
+            needs_login: needs_login.unwrap_or(listeners.iter().any(|it| it.sasl)),
+        })
+    }
+
     pub fn resolve(&self) -> Result<Vec<Listener>> {
         let mut listeners: Vec<Listener> = Vec::new();
         let advertised: Vec<_> = all(&self.advertise).cloned().collect();
@@ -133,6 +151,34 @@ impl AdminAddress {
     fn parse(text: &str) -> Result<Self, String> {
         let off = ["off", "false"].contains(&text.trim().to_ascii_lowercase().as_str());
         (!off).then(|| parse_address(text)).transpose().map(Self)
+    }
+}
+
+/// What it leaves open follows the listeners of Kafka's protocol.
+#[derive(Clone)]
+struct HttpAddress {
+    bind: Option<SocketAddr>,
+    host: String,
+    tls: Option<bool>,
+    needs_login: Option<bool>,
+}
+
+impl HttpAddress {
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim().trim_end_matches('/');
+        let (scheme, address) = text.split_once("://").unwrap_or(("", text));
+        let (tls, needs_login) = match &*scheme.to_ascii_lowercase() {
+            "" => (None, None),
+            "http" => (Some(false), None),
+            "https" => (Some(true), None),
+            _ => Listen::parse(text).map(|it| (Some(it.listener.tls), Some(it.listener.sasl)))?,
+        };
+        Ok(Self {
+            bind: AdminAddress::parse(address)?.0,
+            host: address.rsplit_once(':').unwrap_or_default().0.to_owned(),
+            tls,
+            needs_login,
+        })
     }
 }
 

@@ -106,7 +106,10 @@ impl Settings {
         let resolved = TopicConfig::default().resolve(&topic_defaults);
         resolved.context("--topic-defaults")?;
         let listeners = self.listeners.resolve()?;
+        let http = self.listeners.resolve_http(&listeners);
+        let has_tls = listeners.iter().any(|it| it.tls) || http.as_ref().is_some_and(|it| it.tls);
         Ok(BrokerConfig {
+            http,
             data_dir: self.placement.data_dir,
             cpus: Some(cpus.0.iter().copied().collect()),
             shards: Some(shards),
@@ -115,7 +118,7 @@ impl Settings {
             auto_create_topics: self.auto_create_topics,
             default_partitions: self.default_partitions.get().into(),
             admin_listen: self.listeners.admin_listen.0,
-            security: self.security.resolve(&listeners)?,
+            security: self.security.resolve(has_tls)?,
             listeners,
             limits: self.limits.resolve(),
             node_id: self.cluster.node_id,

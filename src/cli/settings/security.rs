@@ -10,9 +10,7 @@ use clap::{ArgAction, ValueEnum};
 use super::limits::parse_timeout;
 use super::oauth::OAuthSettings;
 use super::super_users;
-use crate::model::{
-    ClientCertificates, Listener, Mechanism, Password, SecurityConfig, TextFile, TlsFiles,
-};
+use crate::model::{ClientCertificates, Mechanism, Password, SecurityConfig, TextFile, TlsFiles};
 use crate::tools::lists::{List, all, list_of};
 
 #[derive(clap::Args)]
@@ -55,14 +53,13 @@ pub struct SecuritySettings {
 }
 
 impl SecuritySettings {
-    pub fn resolve(self, listeners: &[Listener]) -> Result<SecurityConfig> {
+    pub fn resolve(self, has_tls: bool) -> Result<SecurityConfig> {
         let client_certificates = match (self.tls_client_auth, &self.tls_ca) {
             (None | Some(ClientCertificates::None), None) => ClientCertificates::None,
             (Some(_), None) => bail!("--tls-client-auth needs --tls-ca, to check certificates by"),
             (mode, Some(_)) => mode.unwrap_or(ClientCertificates::Required),
         };
-        let wanted = listeners.iter().any(|listener| listener.tls);
-        let tls = match (wanted, self.tls_cert, self.tls_key, self.tls_ca) {
+        let tls = match (has_tls, self.tls_cert, self.tls_key, self.tls_ca) {
             (true, Some(certificate), Some(key), authorities) => Some(TlsFiles {
                 certificate,
                 key,

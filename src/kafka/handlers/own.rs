@@ -1,7 +1,63 @@
-//! The requests behind `whittle group`, `whittle mirror` and `whittle backup`.
+//! The requests behind whittle's own commands.
 
 use crate::kafka::Context;
-use crate::protocol::{CountLiveRequest, CountLiveResponse};
+use crate::kafka::server::memory::MemoryPermit;
+use crate::model::ApiError;
+use crate::protocol::{
+    CountLiveRequest, CountLiveResponse, DryRunReport, DryRunRequest, ExplainRequest,
+    ForgetKeyRequest, GetKeyRequest, KeyPage, Outcome, Receipt,
+};
+
+const MAX_PAGE_BYTES: usize = 1 << 20;
+/// A page is there as records, as a call's reply and as the response.
+const PAGE_COPIES: usize = 3;
+
+fn counted<T>(context: &Context, outcome: Result<T, ApiError>) -> Outcome<T> {
+    outcome
+        .inspect_err(|error| _ = context.refuse(error))
+        .into()
+}
+
+pub async fn get_key(context: &Context, request: GetKeyRequest) -> Outcome<KeyPage> {
+    let budget = &context.server.memory.decoded;
+    let max_bytes = MAX_PAGE_BYTES
+        .min(budget.capacity() / PAGE_COPIES / 4)
+        .max(1);
+    context.hold(MemoryPermit::Reserved(
+        budget.reserve(max_bytes * PAGE_COPIES).await,
+    ));
+    counted(
+        context,
+        context
+            .service()
+            .read_key(&context.caller, &request, max_bytes)
+            .await,
+    )
+}
+
+pub async fn forget_key(context: &Context, request: ForgetKeyRequest) -> Outcome<Receipt> {
+    counted(
+        context,
+        context
+            .service()
+            .forget_key(&context.caller, &request)
+            .await,
+    )
+}
+
+pub async fn dry_run(context: &Context, request: DryRunRequest) -> Outcome<DryRunReport> {
+    counted(
+        context,
+        context.service().dry_run(&context.caller, &request).await,
+    )
+}
+
+pub async fn explain(context: &Context, request: ExplainRequest) -> Outcome<String> {
+    counted(
+        context,
+        context.service().explain(&context.caller, &request).await,
+    )
+}
 
 pub async fn count_live(context: &Context, request: CountLiveRequest) -> CountLiveResponse {
     let service = context.service();

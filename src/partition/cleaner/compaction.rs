@@ -219,9 +219,7 @@ impl Pass<'_> {
 
     async fn append(&mut self) -> Result<(), JobError> {
         let (cleaner, config) = (self.cleaner, self.cleaner.core.config().clone());
-        cleaner.sequencer.writing_epoch()?;
-        let generation = cleaner.sequencer.generation();
-        if !cleaner.is_compacted(&config) || generation != self.generation {
+        if !cleaner.is_compacted(&config) {
             return Err(JobError::Refused);
         }
         let mut found = std::mem::take(&mut self.found);
@@ -229,7 +227,10 @@ impl Pass<'_> {
         found.tombstones.shrink();
         let is_last = found.clean_below.is_some();
         self.found_count = 0;
-        cleaner.sequencer.command(Command::Clean(found)).await?;
+        cleaner
+            .sequencer
+            .command_in(self.generation, Command::Clean(found))
+            .await?;
         if is_last {
             // These records have had their wait, so the sweep adds none of its own.
             let waited_ms = match config.max_compaction_lag_ms {

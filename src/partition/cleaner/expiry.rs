@@ -139,7 +139,7 @@ impl Cleaner {
     }
 
     /// Where retention would have the log start. As in Kafka, it takes whole segments.
-    fn retained_from(&self, config: &LogConfig, clock: &mut Clock) -> Offset {
+    pub(super) fn retained_from(&self, config: &LogConfig, clock: &mut Clock) -> Offset {
         let mut start = self.reader.marks().log_start;
         if !config.delete {
             return start;

@@ -4,14 +4,17 @@
 //! replica seals, sweeps, merges and checkpoints its own files.
 
 mod compaction;
+mod dry_run;
 mod expiry;
 mod queue;
 mod sweep;
+mod ttl;
 
 use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+pub use dry_run::DryRun;
 pub use queue::JobQueues;
 
 use super::checkpointer::Checkpointer;
@@ -40,10 +43,17 @@ enum Job {
     Sweep,
     Compact,
     MergeKeys,
+    Ttl,
 }
 
 impl Job {
-    const ALL: [Self; 4] = [Self::Tend, Self::Sweep, Self::Compact, Self::MergeKeys];
+    const ALL: [Self; 5] = [
+        Self::Tend,
+        Self::Sweep,
+        Self::Compact,
+        Self::MergeKeys,
+        Self::Ttl,
+    ];
 }
 
 /// One partition's.
@@ -65,8 +75,8 @@ struct Schedule {
     search_at: [Cell<Duration>; 2],
     /// Where the passes of the last compaction set out to reach.
     compaction_goal: Cell<Offset>,
-    is_queued: [Cell<bool>; 4],
-    retry_at: [Cell<Duration>; 4],
+    is_queued: [Cell<bool>; Job::ALL.len()],
+    retry_at: [Cell<Duration>; Job::ALL.len()],
 }
 
 /// Why a job stopped.
@@ -128,6 +138,7 @@ impl Cleaner {
             Job::Sweep => !self.plan_sweep(clock).is_empty(),
             Job::Compact => self.plan_compaction(clock).is_some(),
             Job::MergeKeys => self.keys.wants_merge(self.live_key_entries()),
+            Job::Ttl => self.is_ttl_due(clock),
         }
     }
 
@@ -143,6 +154,7 @@ impl Cleaner {
                 None => Ok(()),
             },
             Job::MergeKeys => Ok(self.merge_keys().await?),
+            Job::Ttl => self.expire_by_ttl().await,
         }
     }
 
@@ -197,13 +209,13 @@ impl Cleaner {
             false => segment_ms,
         };
         clock.has_passed(open.summary().first_append_ms, age_limit_ms)
-            || self.reader.load_of(&open).wants_sweep(&config, clock)
+            || self.wants_sweep(&self.reader.load_of(&open), &config, clock)
     }
 
     fn live_key_entries(&self) -> u64 {
         let state = self.reader.state();
         let live = self.reader.count_live(Offset(0)..state.applied.offset);
-        live * (1 + u64::from(state.lifetimes.lists_records_twice()))
+        live * state.lifetimes.entries_per_record().max(1)
     }
 
     async fn merge_keys(&self) -> Result<(), StorageError> {

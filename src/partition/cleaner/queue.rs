@@ -23,14 +23,14 @@ struct JobQueue {
 /// Lives on one shard.
 #[derive(Default)]
 pub struct JobQueues {
-    queues: [JobQueue; 4],
+    queues: [JobQueue; Job::ALL.len()],
     is_spilling: Cell<bool>,
 }
 
 impl Job {
     fn max_workers(self) -> usize {
         match self {
-            Self::Tend => 4,
+            Self::Tend | Self::Ttl => 4,
             Self::Sweep => 2,
             Self::Compact | Self::MergeKeys => 1,
         }

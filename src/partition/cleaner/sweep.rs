@@ -22,24 +22,23 @@ const MAX_INPUTS: usize = 64;
 /// Wholly ended segments cost no copy, so many more go at once.
 const MAX_DROPPED: usize = 8192;
 
-impl Load {
-    pub(super) fn wants_sweep(&self, config: &LogConfig, clock: &mut Clock) -> bool {
-        let Some(since_ms) = self.summary.dirty_since_ms else {
+impl Cleaner {
+    pub(super) fn wants_sweep(&self, load: &Load, config: &LogConfig, clock: &mut Clock) -> bool {
+        let Some(since_ms) = load.summary.dirty_since_ms else {
             return false;
         };
-        let enough = self.summary.record_count as f64 * config.min_cleanable_dirty_ratio;
-        is_overdue(&self.summary, config, clock)
-            || self.dead_records as f64 >= enough && clock.has_passed(since_ms, PATIENCE_MS)
+        let enough = load.summary.record_count as f64 * config.min_cleanable_dirty_ratio;
+        self.is_overdue(&load.summary, config, clock)
+            || load.dead_records as f64 >= enough && clock.has_passed(since_ms, PATIENCE_MS)
     }
-}
 
-fn is_overdue(summary: &Summary, config: &LogConfig, clock: &mut Clock) -> bool {
-    // One tick goes on noticing, and another on sealing.
-    let wait_ms = config.max_compaction_lag_ms.saturating_sub(2 * TICK_MS);
-    (summary.dirty_since_ms).is_some_and(|since_ms| clock.has_passed(since_ms, wait_ms))
-}
+    fn is_overdue(&self, summary: &Summary, config: &LogConfig, clock: &mut Clock) -> bool {
+        // One tick goes on noticing, and another on sealing.
+        let wait_ms = config.max_compaction_lag_ms.saturating_sub(2 * TICK_MS);
+        (summary.dirty_since_ms).is_some_and(|since_ms| clock.has_passed(since_ms, wait_ms))
+            || self.reader.must_erase(summary)
+    }
 
-impl Cleaner {
     /// The neighbouring segments to rewrite as one, if any are due. They must have been reviewed.
     pub(super) fn plan_sweep(&self, clock: &mut Clock) -> Vec<Load> {
         if self.core.agenda.are_sweeps_held() {
@@ -62,7 +61,7 @@ impl Cleaner {
                 let dead = (n..segments.len()).map(load).take_while(Load::is_dead);
                 return dead.take(MAX_DROPPED).collect();
             }
-            if this.wants_sweep(&config, clock) {
+            if self.wants_sweep(&this, &config, clock) {
                 // What does not fit comes last, since the others make room for it.
                 let rank = (this.live_bytes() > room, this.summary.dirty_since_ms, n);
                 oldest = Some(oldest.map_or(rank, |other| rank.min(other)));
@@ -84,14 +83,21 @@ impl Cleaner {
 
         let from = group.start.saturating_sub(self.max_inputs());
         let mut loads = loads(from..segments.len().min(group.end + self.max_inputs()));
-        let due = Vec::from_iter(loads.iter().map(|load| load.wants_sweep(&config, clock)));
+        let due = Vec::from_iter(
+            loads
+                .iter()
+                .map(|load| self.wants_sweep(load, &config, clock)),
+        );
         let mut group = group.start - from..group.end - from;
+        let is_erasing = self.reader.must_erase(&loads[group.start].summary);
         loop {
-            // A clean neighbour is worth copying only if it is not much larger than what is copied anyway.
+            // A clean neighbour is worth copying only if it is not much larger than what is copied
+            // anyway, and nobody waits.
             let copied: u64 = loads[group.clone()].iter().map(Load::live_bytes).sum();
             let is_worth = |n: usize| {
                 let size = loads[n].live_bytes();
-                (due[n] || size <= small_bytes.max(copied)) && copied + size <= room / 2
+                (due[n] || size <= small_bytes.max(copied) && !is_erasing)
+                    && copied + size <= room / 2
             };
             let before = group.start.checked_sub(1).filter(|&n| is_worth(n));
             let after = Some(group.end).filter(|&n| n < loads.len() && is_worth(n));
@@ -122,7 +128,7 @@ impl Cleaner {
             return self.reader.done();
         }
         clock.has_passed(clock.now_ms, TICK_MS);
-        let is_overdue = |segment: &Rc<Segment>| is_overdue(&segment.summary(), config, clock);
+        let is_overdue = |segment: &Rc<Segment>| self.is_overdue(&segment.summary(), config, clock);
         match self.core.shared.is_disk_full() || sealed.iter().any(is_overdue) {
             true => self.reader.done(),
             false => replicated,

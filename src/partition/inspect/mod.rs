@@ -1,6 +1,5 @@
 //! One partition's files while no broker has them: what they hold, and what is wrong with them.
 
-mod explain;
 mod print;
 mod repair;
 

@@ -2,12 +2,13 @@
 
 use std::io::Write;
 
-use anyhow::Result;
+use crate::partition::reader::Evidence;
+use anyhow::{Context, Result};
 
 use super::Inspection;
 use crate::model::Offset;
-use crate::partition::entry::{Command, Entry};
-use crate::record::{Batch, MAX_INFLATED_BYTES, Record};
+use crate::partition::entry::{Entry, Head};
+use crate::record::{Batch, MAX_INFLATED_BYTES};
 use crate::storage::StoredFrame;
 
 impl Inspection {
@@ -25,9 +26,9 @@ impl Inspection {
         let header = &frame.header;
         let (index, epoch, time) = (header.index, header.term, header.append_time_ms);
         write!(out, "  entry {index} epoch={epoch} time={time}: ")?;
-        let (batch, markers) = match Entry::decode(frame) {
-            Ok(Entry::Batch(batch, markers)) => (batch, markers),
-            Ok(Entry::Command(command)) => return Ok(writeln!(out, "{}", describe(&command))?),
+        let (batch, Head { markers, ttls }) = match Entry::decode(frame) {
+            Ok(Entry::Batch(batch, head)) => (batch, head),
+            Ok(Entry::Command(command)) => return Ok(writeln!(out, "{command}")?),
             Ok(Entry::Members(members)) => {
                 let [voters, learners] = [members.voters, members.learners]
                     .map(|nodes| Vec::from_iter(nodes.iter().map(|node| node.0)));
@@ -61,6 +62,9 @@ impl Inspection {
                 first + i64::from(marker.record)
             )?;
         }
+        for ttl in ttls {
+            writeln!(out, "    on {}: {ttl}", first + i64::from(ttl.record))?;
+        }
         if records {
             for record in batch.records(MAX_INFLATED_BYTES)?.iter() {
                 let record = record?;
@@ -69,11 +73,28 @@ impl Inspection {
                     "    {} {} {}",
                     record.offset,
                     self.fate(record.offset),
-                    show(&record)
+                    record
                 )?;
             }
         }
         Ok(())
+    }
+
+    /// Says what became of one offset, from the entries that are still on disk.
+    pub async fn explain(&self, offset: Offset) -> Result<String> {
+        let unopened = "the partition is too damaged to say; --records shows what is left";
+        let reader = self.partition.as_ref().context(unopened)?.reader();
+        let mut evidence = Evidence::default();
+        if offset >= reader.marks().log_end {
+            return Ok(evidence.verdict(reader, offset));
+        }
+        for part in &self.survey.parts {
+            let weigh = async |frame| anyhow::Ok(evidence.weigh(reader, offset, &frame).await?);
+            self.survey.each_frame(part, weigh).await?;
+        }
+        let bytes = evidence.record().map(|record| format!("on disk: {record}"));
+        let bytes = bytes.unwrap_or("its bytes are not on disk".into());
+        Ok(format!("{}\n{bytes}", evidence.verdict(reader, offset)))
     }
 
     fn fate(&self, offset: Offset) -> &'static str {
@@ -99,46 +120,5 @@ fn transaction_of(batch: &Batch) -> &'static str {
         Some(_) => ", abort",
         None if batch.header.transactional => ", in a transaction",
         None => "",
-    }
-}
-
-pub fn show(record: &Record) -> String {
-    let text = |bytes: Option<&[u8]>| {
-        bytes.map_or("null".into(), |it| format!("\"{}\"", it.escape_ascii()))
-    };
-    let (time, key, value) = (record.timestamp, text(record.key), text(record.value));
-    let headers = record.headers();
-    let headers =
-        headers.map(|(name, value)| format!(" header {}={}", text(Some(name)), text(value)));
-    format!(
-        "time={time} key={key} value={value}{}",
-        String::from_iter(headers)
-    )
-}
-
-pub fn describe(command: &Command) -> String {
-    match command {
-        Command::DeleteRecords { before } => format!("DeleteRecords, below {before}"),
-        Command::RetainFrom { start } => format!("retention, below {start}"),
-        Command::SetRules { rules: None, .. } => "no rule".into(),
-        Command::SetRules {
-            rules: Some(rules), ..
-        } => format!("whittle.keep={}", rules.keep),
-        Command::Mature { below } => format!("min.compaction.lag.ms has passed, below {below}"),
-        Command::ExpireTombstones { below } => format!("tombstones expire, below {below}"),
-        Command::Clean(cleaning) => {
-            let count = cleaning.ended.count(Offset(0)..Offset(i64::MAX >> 1));
-            format!("compaction, of {count} record(s)")
-        }
-        Command::BeginTransaction { producer, .. } => {
-            format!(
-                "producer {} epoch {} begins a transaction",
-                producer.id, producer.epoch
-            )
-        }
-        Command::RaiseFormatLevel { level } => format!("format level {level}"),
-        Command::ExpireProducers { idle_since_ms } => {
-            format!("producers expire, if idle since {idle_since_ms}")
-        }
     }
 }

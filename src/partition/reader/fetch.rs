@@ -45,6 +45,7 @@ impl Fetched {
 
 impl Reader {
     pub async fn fetch(&self, query: FetchQuery) -> Result<Fetched, ReadError> {
+        let is_up_to_date = !self.is_expiry_overdue() || Box::pin(self.await_expiry()).await;
         loop {
             let epoch = self.leader_epoch()?;
             let marks = self.marks();
@@ -62,7 +63,7 @@ impl Reader {
                 ..Fetched::default()
             };
             let has_room = query.max_bytes > 0 || query.at_least_one;
-            if query.offset >= marks.limit(query.committed_only) || !has_room {
+            if query.offset >= marks.limit(query.committed_only) || !has_room || !is_up_to_date {
                 return Ok(fetched);
             }
             let forgotten = self.state.borrow().transactions.forgotten;

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::Reader;
+use crate::model::LogIndex;
 use crate::storage::{Segment, Summary};
 
 const REVIEWED_AT_ONCE: usize = 64;
@@ -78,6 +79,30 @@ impl Reader {
                     segment.set_dirty_since(Some(since_ms.min(now_ms)));
                 }
             }
+        }
+    }
+
+    /// Whether a reviewed segment holds a record that an erasure is about.
+    pub fn must_erase(&self, summary: &Summary) -> bool {
+        let erasure = self.state().lifetimes.erasure;
+        erasure
+            .zip(summary.dirty_since_ms)
+            .is_some_and(|(erasure, since_ms)| {
+                summary.base_offset < erasure.below && since_ms <= erasure.learnt_ms
+            })
+    }
+
+    /// Whether this replica has applied the entry, and no file holds what an erasure up to it was about.
+    pub fn has_erased_through(&self, index: LogIndex) -> bool {
+        if self.done() < index {
+            return false;
+        }
+        self.state().lifetimes.erasure.is_none() || {
+            self.review_segments();
+            let is_due = |segment: &Rc<Segment>| self.must_erase(&segment.summary());
+            !self.core.log.segments().iter().any(is_due)
+                && !self.core.log.has_retired_files()
+                && !self.core.agenda.are_sweeps_held()
         }
     }
 

@@ -25,7 +25,7 @@ impl Reader {
         query: TimeQuery,
         committed_only: bool,
     ) -> Result<Found, Unavailable> {
-        self.leader_epoch()?;
+        self.require_expiry().await?;
         let marks = self.marks();
         let readable = marks.log_start..marks.limit(committed_only);
         let search = async {

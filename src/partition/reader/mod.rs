@@ -1,7 +1,10 @@
 //! Reads a partition's log through its ended set. It never changes the fold, so any number run at once.
 
 mod batches;
+mod expiry;
+mod explain;
 mod fetch;
+mod keyed;
 mod loads;
 mod lookup;
 mod walk;
@@ -10,6 +13,7 @@ use std::cell::Ref;
 use std::ops::Range;
 use std::rc::Rc;
 
+pub use explain::Evidence;
 pub use fetch::{FetchQuery, Fetched};
 pub use loads::Load;
 pub use lookup::TimeQuery;

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::Reader;
-use crate::lifetime::Verdict;
+use crate::lifetime::{RecordTtl, Verdict};
 use crate::model::{LogIndex, Offset};
-use crate::partition::entry;
+use crate::partition::entry::{self, Entry};
 use crate::partition::state::Position;
 use crate::runtime::Pacer;
 use crate::storage::{BackgroundThrottle, Frame, Frames, Seek, StorageError, StoredFrame};
@@ -102,7 +102,8 @@ impl Needed<'_> {
                 return Ok(Some(frame.into()));
             }
             if let Some(batch) = Box::pin(reader.survivors(&frame)).await? {
-                return Ok(Some(entry::batch_frame(frame.header, &batch, &[])));
+                let ttls = reader.live_ttls(&frame)?;
+                return Ok(Some(entry::batch_frame(frame.header, &batch, &[], &ttls)));
             }
         }
         if self.unsettled.is_empty() {
@@ -131,6 +132,17 @@ impl Reader {
             unsettled: start.index.max(settled.index)..end.index,
             frames: Frames::default(),
         }
+    }
+
+    /// A key index that is made again needs them.
+    fn live_ttls(&self, frame: &StoredFrame) -> Result<Vec<RecordTtl>, StorageError> {
+        let entry = entry::has_ttls(frame).then(|| Entry::decode(frame));
+        let mut ttls = match entry.transpose().map_err(|it| self.core.unreadable(it))? {
+            Some(Entry::Batch(_, head)) => head.ttls,
+            _ => Vec::new(),
+        };
+        ttls.retain(|ttl| self.is_live(frame.header.base_offset + i64::from(ttl.record)));
+        Ok(ttls)
     }
 
     /// `want_bytes` is how much the caller means to go through.

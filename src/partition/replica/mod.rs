@@ -3,6 +3,7 @@
 mod snapshot;
 mod vitals;
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -11,14 +12,18 @@ use self::vitals::Vitals;
 pub use self::vitals::{CONVALESCENCE, HUNG_TICKS};
 use super::checkpointer::Checkpointer;
 use super::core::Core;
+use super::entry;
 use super::reader::Reader;
 use crate::key_index::KeyIndex;
-use crate::model::NodeId;
+use crate::model::{LogIndex, NodeId};
 use crate::replication::{CatchUp, Envelope, Fitness, Group, Note};
 
 pub struct Replica {
     core: Rc<Core>,
     group: Rc<Group>,
+    reader: Reader,
+    /// An entry up to which there may be erasures that are not done.
+    last_erase: Cell<Option<LogIndex>>,
     vitals: Vitals,
     transfer: Rc<SnapshotTransfer>,
     source: Rc<SnapshotSource>,
@@ -34,6 +39,9 @@ impl Replica {
     ) -> Self {
         Self {
             core: core.clone(),
+            reader: reader.clone(),
+            // What it has yet to apply may hold one.
+            last_erase: Cell::new(Some(core.log.accepted().index)),
             vitals: Vitals::new(reader, keys),
             transfer: SnapshotTransfer::new(core, &group, reader, checkpointer),
             source: SnapshotSource::new(core, &group, reader),
@@ -52,7 +60,13 @@ impl Replica {
             !self.core.is_internal && shared.store.free_bytes() < shared.min_free_bytes / 4;
         match note {
             Note::Raft(_) if is_full && !frames.is_empty() => {}
-            Note::Raft(note) => self.group.receive(from, note, &frames),
+            Note::Raft(note) => {
+                if let Some(erase) = frames.iter().rfind(|frame| entry::is_erase(frame)) {
+                    self.last_erase.set(Some(erase.header.index));
+                    self.group.set_erasing(true);
+                }
+                self.group.receive(from, note, &frames);
+            }
             Note::CatchUp(CatchUp::Behind) => self.transfer.hear_behind(from),
             Note::CatchUp(CatchUp::Pull(cursor)) => self.source.hear_pull(from, cursor),
             Note::CatchUp(CatchUp::Part { from, to, end }) => {
@@ -65,6 +79,13 @@ impl Replica {
     pub fn judge_fitness(&self, now: Duration) -> Fitness {
         if let Some(error) = self.group.take_read_error() {
             self.core.complain(error);
+        }
+        if let Some(index) = self.last_erase.get() {
+            let is_done = self
+                .reader
+                .has_erased_through(index.min(self.core.log.accepted().index));
+            self.last_erase.set(Some(index).filter(|_| !is_done));
+            self.group.set_erasing(!is_done);
         }
         let fitness = self.vitals.tick(&self.core, now);
         self.group.set_fitness(fitness);

@@ -4,16 +4,18 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::Either;
 
 use super::Sequencer;
 use super::ticket::Ticket;
 use crate::lifetime::Marker;
 use crate::model::{Codec, Offset, Producer};
 use crate::partition::error::ProducerFault;
-use crate::partition::state::Step;
+use crate::partition::state::{ProducerState, Step};
 use crate::partition::{Prepared, WriteError, entry};
 use crate::record::BatchBuilder;
 use crate::runtime::within;
+use crate::storage::{Frame, FrameHeader};
 
 /// The largest batch with markers that is still taken when the disk is nearly full.
 const RESERVE_BATCH_BYTES: usize = 64 << 10;
@@ -27,6 +29,26 @@ pub struct Produced {
     pub log_start: Offset,
 }
 
+/// A batch's first offset and highest timestamp.
+pub(super) type Placed = (Offset, i64);
+
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it lives for one call, and a box would cost each batch an allocation"
+)]
+pub(super) enum Admission {
+    /// It is in the log already.
+    Retry(Ticket, Placed),
+    New(Place),
+}
+
+/// Where a batch goes, as long as no other entry comes first.
+pub(super) struct Place {
+    pub header: FrameHeader,
+    copies: usize,
+    producer: Option<(Producer, ProducerState)>,
+}
+
 impl Sequencer {
     /// A timeout leaves open whether the batch is stored.
     pub fn produce(
@@ -35,7 +57,11 @@ impl Sequencer {
         timeout: Option<Duration>,
     ) -> impl Future<Output = Result<Produced, WriteError>> + use<> {
         let stamped = prepared.header().log_append_time;
-        let (answer, this) = (self.answer(self.sequence_batch(&prepared)), self.clone());
+        let answer = match self.must_queue(&prepared) {
+            false => Either::Left(self.answer(self.sequence_batch(&prepared))),
+            true => Either::Right(Box::pin(self.queue_batch(prepared))),
+        };
+        let this = self.clone();
         async move {
             let (base_offset, max_timestamp) = match timeout {
                 None => answer.await?,
@@ -79,10 +105,20 @@ impl Sequencer {
         async move { Ok(answer.await?.0) }
     }
 
-    /// Gives the batch's first offset and highest timestamp, or those of its earlier copy.
-    fn sequence_batch(&self, prepared: &Prepared) -> Result<(Ticket, (Offset, i64)), WriteError> {
-        let (batch, header) = (prepared.batch(), prepared.header());
+    fn sequence_batch(&self, prepared: &Prepared) -> Result<(Ticket, Placed), WriteError> {
+        Ok(match self.admit(prepared)? {
+            Admission::Retry(ticket, placed) => (ticket, placed),
+            Admission::New(place) => self.append_at(place, prepared, Self::enqueue),
+        })
+    }
+
+    /// Checks all but its conditions.
+    pub(super) fn admit(&self, prepared: &Prepared) -> Result<Admission, WriteError> {
+        let (header, instructions) = (prepared.header(), prepared.instructions());
         self.sequence_rules()?;
+        if !instructions.ttls.is_empty() {
+            self.require_second_format("whittle.ttl")?;
+        }
         if self.tip.borrow().rules.is_some() || prepared.markers().iter().any(Marker::is_about_key)
         {
             self.sequence_format_level()?;
@@ -96,7 +132,7 @@ impl Sequencer {
             if let Some(first) = state.retried(header) {
                 let ticket = self.barrier()?;
                 let answer = (first.base_offset, first.max_timestamp);
-                return Ok((Ticket { copies, ..ticket }, answer));
+                return Ok(Admission::Retry(Ticket { copies, ..ticket }, answer));
             }
             state.check(sender, step)?;
             if !state.has_sequence() {
@@ -106,12 +142,34 @@ impl Sequencer {
         }
         prepared.check_at(place.base_offset, &self.core.name)?;
         self.check_room(prepared)?;
+        Ok(Admission::New(Place {
+            header: place,
+            copies,
+            producer,
+        }))
+    }
+
+    pub(super) fn append_at(
+        &self,
+        Place {
+            header: place,
+            copies,
+            producer,
+        }: Place,
+        prepared: &Prepared,
+        enqueue: fn(&Self, Frame) -> Ticket,
+    ) -> (Ticket, Placed) {
+        let (batch, found) = (prepared.batch(), prepared.instructions());
         if let Some((sender, state)) = producer {
+            let step = Step::Batch(&batch.header, place.base_offset);
             self.note_in_flight(sender, state, step, &place);
         }
-        let ticket = self.enqueue(entry::batch_frame(place, batch, prepared.markers()));
-        let answer = (place.base_offset, header.max_timestamp);
-        Ok((Ticket { copies, ..ticket }, answer))
+        let ticket = enqueue(
+            self,
+            entry::batch_frame(place, batch, &found.markers, &found.ttls),
+        );
+        let placed = (place.base_offset, batch.header.max_timestamp);
+        (Ticket { copies, ..ticket }, placed)
     }
 
     /// A producer that the partition does not know may start at any sequence, since it may have

@@ -29,16 +29,20 @@ impl Sequencer {
         self: &Rc<Self>,
         sequenced: Result<(Ticket, T), WriteError>,
     ) -> impl Future<Output = Result<T, WriteError>> + use<T> {
-        // Without a lease, a newer leader may have taken what would make the write valid.
-        let sequenced = sequenced.map_err(|error| match self.reader.leader_epoch() {
-            Err(stale) if !error.is_passing() => stale.into(),
-            _ => error,
-        });
+        let sequenced = self.vouch(sequenced);
         let sequencer = self.clone();
         async move {
             let (ticket, value) = sequenced?;
             sequencer.applied(ticket).await.map(|()| value)
         }
+    }
+
+    /// Without a lease, a newer leader may have taken what would make a refused write valid.
+    pub(super) fn vouch<T>(&self, sequenced: Result<T, WriteError>) -> Result<T, WriteError> {
+        sequenced.map_err(|error| match self.reader.leader_epoch() {
+            Err(stale) if !error.is_passing() => stale.into(),
+            _ => error,
+        })
     }
 
     pub(super) async fn applied(&self, ticket: Ticket) -> Result<(), WriteError> {

@@ -22,8 +22,10 @@ impl Sequencer {
             producer,
             coordinator_epoch,
         };
-        let frame = |header| entry::command_frame(header, &command);
-        self.answer(self.sequence_step(producer, Step::Begin { coordinator_epoch }, 0, frame))
+        self.answer_in_order(move |this| {
+            let frame = |header| entry::command_frame(header, &command);
+            this.sequence_step(producer, Step::Begin { coordinator_epoch }, 0, frame)
+        })
     }
 
     /// Writes the commit or abort record, unless it is there already.
@@ -35,10 +37,11 @@ impl Sequencer {
     ) -> impl Future<Output = Result<(), WriteError>> + use<> {
         let now_ms = self.core.shared.now_ms();
         let control = record::transaction_end(producer, commit, coordinator_epoch, now_ms);
-        self.answer(Prepared::own(Ok(control)).and_then(|control| {
-            let frame = |header| entry::batch_frame(header, control.batch(), &[]);
-            self.sequence_step(producer, Step::End { coordinator_epoch }, 1, frame)
-        }))
+        self.answer_in_order(move |this| {
+            let control = Prepared::own(Ok(control))?;
+            let frame = |header| entry::batch_frame(header, control.batch(), &[], &[]);
+            this.sequence_step(producer, Step::End { coordinator_epoch }, 1, frame)
+        })
     }
 
     fn sequence_step(
@@ -47,7 +50,7 @@ impl Sequencer {
         step: Step,
         offset_count: u32,
         frame: impl FnOnce(FrameHeader) -> Frame,
-    ) -> Result<(Ticket, ()), WriteError> {
+    ) -> Result<Ticket, WriteError> {
         let place = self.next_place(offset_count)?;
         let state = match step {
             // A transaction must always be able to end.
@@ -56,10 +59,11 @@ impl Sequencer {
         };
         state.check(producer, step)?;
         if state.is_done(producer, step) {
-            return Ok((self.barrier()?, ()));
+            return self.barrier();
         }
         self.note_in_flight(producer, state, step, &place);
-        Ok((self.enqueue(frame(place)), ()))
+        // Until it is applied the transaction counts as it did, which can only cause doubt.
+        Ok(self.enqueue_known(frame(place)))
     }
 
     pub(super) fn producer_state(&self, id: i64) -> Result<ProducerState, WriteError> {
@@ -96,6 +100,7 @@ impl Sequencer {
         let (tip, done) = (&mut *self.tip.borrow_mut(), self.reader.done());
         if std::mem::replace(&mut tip.forgotten_through, done) != done {
             tip.producers.retain(|_, (_, last)| *last > done);
+            tip.in_flight.forget_through(done);
         }
     }
 }

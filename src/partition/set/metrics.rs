@@ -104,6 +104,11 @@ impl Partitions {
             report.counter(name, help, &labels, value.get() as f64)
         };
         counter(
+            "whittle_condition_conflicts_total",
+            "Batches that were refused because a condition failed.",
+            &shared.conflicts,
+        );
+        counter(
             "whittle_cleaner_reclaimed_bytes_total",
             "Bytes that sweeps have freed.",
             &shared.reclaimed_bytes,

@@ -3,18 +3,19 @@
 //! A batch is read a piece at a time, and its records are settled a few hundred at a time. All
 //! that is private here runs with the turn to fold.
 
+mod lookup;
 mod needs;
 mod upkeep;
 
 use std::rc::Rc;
 
 use super::core::Core;
-use super::entry::Entry;
+use super::entry::{Entry, Head};
 use super::reader::Reader;
 use super::state::{Position, StateCell};
 use super::turns::FoldTurn;
 use crate::key_index::KeyIndex;
-use crate::lifetime::{Keyed, Marker, Need, Settling};
+use crate::lifetime::{Keyed, Marker, Need, RecordTtl, Settling};
 use crate::model::Offset;
 use crate::record::{Batch, BatchError, Records};
 use crate::runtime::Pacer;
@@ -60,8 +61,11 @@ impl Settler {
         pacer: &mut Pacer,
     ) -> Result<(), StorageError> {
         let must_rebuild = match entry {
-            Entry::Batch(batch, markers) => {
+            Entry::Batch(batch, Head { markers, ttls }) => {
                 Box::pin(self.settle_batch(frame, batch, markers, pacer)).await?;
+                if !ttls.is_empty() {
+                    Box::pin(self.enter_ttls(frame, ttls, pacer)).await?;
+                }
                 self.state.borrow_mut().show_settled(frame, markers);
                 false
             }
@@ -95,14 +99,12 @@ impl Settler {
         {
             Box::pin(self.rebuild_key_index()).await?;
         }
-        let shown = if self.state.borrow().lifetimes.is_indexed() {
+        let shown = if self.state.borrow().lifetimes.lists_records() {
             let count = RECORDS_AT_ONCE.min(frame.record_count as usize);
             let pieces = self.reader.pieces(batch, count * BYTES_PER_RECORD).await?;
-            self.fold_pieces(frame.base_offset, pieces, task, pacer)
-                .await?
+            self.fold_pieces(frame, pieces, task, pacer).await?
         } else {
-            self.settle_carriers(frame.base_offset, markers, pacer)
-                .await?
+            self.settle_carriers(frame, markers, pacer).await?
         };
         if let Task::Settle(_) = task {
             self.state.borrow_mut().finish_batch(frame, shown);
@@ -110,14 +112,29 @@ impl Settler {
         Ok(())
     }
 
+    async fn enter_ttls(
+        &self,
+        frame: &FrameHeader,
+        ttls: &[RecordTtl],
+        pacer: &mut Pacer,
+    ) -> Result<(), StorageError> {
+        for some in ttls.chunks(RECORDS_AT_ONCE) {
+            let (base, append_ms) = (frame.base_offset, frame.append_time_ms);
+            (self.state.borrow_mut().lifetimes).enter_ttls(base, append_ms, some);
+            self.keep_keys_within_budget(true).await?;
+            pacer.pace().await;
+        }
+        Ok(())
+    }
+
     /// Without a key index, only the records with markers have anything to do.
     async fn settle_carriers(
         &self,
-        base: Offset,
+        frame: &FrameHeader,
         mut markers: &[Marker],
         pacer: &mut Pacer,
     ) -> Result<Option<Offset>, StorageError> {
-        let mut shown = None;
+        let (base, mut shown) = (frame.base_offset, None);
         while !markers.is_empty() {
             let carriers = markers.chunk_by(|a, b| a.record == b.record);
             let (mut records, mut count) = (Vec::new(), 0);
@@ -125,7 +142,12 @@ impl Settler {
                 records.push(Keyed::unindexed(base + i64::from(own[0].record)));
                 count += own.len();
             }
-            let run = Settling::new(base, &records, &markers[..count], false);
+            let run = Settling::new(
+                (base, frame.append_time_ms),
+                &records,
+                &markers[..count],
+                false,
+            );
             shown = shown.max(self.fold(run, pacer).await?);
             markers = &markers[count..];
             pacer.pace().await;
@@ -136,7 +158,7 @@ impl Settler {
     /// Gives the offset after the last record that outlived its arrival.
     async fn fold_pieces(
         &self,
-        base: Offset,
+        frame: &FrameHeader,
         pieces: impl Iterator<Item = Result<Records, BatchError>>,
         task: Task<'_>,
         pacer: &mut Pacer,
@@ -160,7 +182,8 @@ impl Settler {
                 };
                 match task {
                     Task::Settle(markers) => {
-                        let run = Settling::new(base, &keyed, markers, with_aborted);
+                        let batch = (frame.base_offset, frame.append_time_ms);
+                        let run = Settling::new(batch, &keyed, markers, with_aborted);
                         shown = shown.max(self.fold(run, pacer).await?);
                     }
                     Task::Rebuild(end) => {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Settler;
-use crate::lifetime::{Digest, LongList, Need, OffsetSet};
+use crate::lifetime::{Digest, Horizon, LongList, Need, OffsetSet};
 use crate::model::Offset;
 use crate::partition::entry;
 use crate::runtime::Pacer;
@@ -31,6 +31,12 @@ impl Settler {
             Need::Places => {
                 let unplaced = self.state.borrow_mut().lifetimes.keys.take_unplaced();
                 self.place(unplaced, pacer).await;
+            }
+            Need::Horizon(window, time_ms) => {
+                let (offset, append_ms) = self.core.log.first_after_time(time_ms).await?;
+                let times_ms = time_ms..append_ms.unwrap_or(time_ms).max(time_ms.saturating_add(1));
+                let lifetimes = &mut self.state.borrow_mut().lifetimes;
+                lifetimes.note_horizon(window, Horizon { offset, times_ms });
             }
             Need::Pause => self.keep_keys_within_budget(false).await?,
         }

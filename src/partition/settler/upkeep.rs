@@ -4,9 +4,10 @@ use super::{Settler, Task};
 use crate::key_index::{NOT_YET_MADE, RunInfo};
 use crate::lifetime::{KeyEntry, Liveness};
 use crate::model::Offset;
-use crate::partition::entry;
+use crate::partition::entry::{self, Entry};
 use crate::partition::turns::{FoldTurn, SaveKeysTurn};
-use crate::storage::StorageError;
+use crate::runtime::Pacer;
+use crate::storage::{StorageError, StoredFrame};
 
 /// An index that is being built lets others be built after this much of its log.
 const BUILD_TURN_BYTES: usize = 32 << 20;
@@ -64,25 +65,45 @@ impl Settler {
                 && let Some(frame) = walk.next_paced().await?
             {
                 read_bytes += frame.payload.len();
-                let batch = entry::batch_of(&frame).map_err(|error| self.core.unreadable(error))?;
-                let mut task = Task::Rebuild(end);
-                if !self.state.borrow().is_committed_data(&batch.header) {
-                    if !self
-                        .state
-                        .borrow_mut()
-                        .settle_other(&frame.header, &batch.header)
-                    {
-                        continue;
-                    }
-                    task = Task::ListAborted;
-                }
-                let pieces = batch
-                    .pieces()
-                    .map_err(|error| self.core.unreadable(error))?;
-                let base = frame.header.base_offset;
-                Box::pin(self.fold_pieces(base, pieces, task, &mut pacer)).await?;
+                Box::pin(self.index_again(&frame, end, &mut pacer)).await?;
             }
             rest = walk.rest;
+        }
+        Ok(())
+    }
+
+    async fn index_again(
+        &self,
+        frame: &StoredFrame,
+        end: Offset,
+        pacer: &mut Pacer,
+    ) -> Result<(), StorageError> {
+        let unreadable = |error| self.core.unreadable(error);
+        // A batch that is being settled lists its times afterwards.
+        if entry::has_ttls(frame)
+            && frame.header.index <= self.state.borrow().settled.index
+            && let Entry::Batch(_, head) = Entry::decode(frame).map_err(unreadable)?
+        {
+            self.enter_ttls(&frame.header, &head.ttls, pacer).await?;
+        }
+        let batch = entry::batch_of(frame).map_err(unreadable)?;
+        let task = match &mut *self.state.borrow_mut() {
+            state if !state.lifetimes.lists_records() => return Ok(()),
+            state if state.is_committed_data(&batch.header) => Task::Rebuild(end),
+            state => match state.settle_other(&frame.header, &batch.header) {
+                true => Task::ListAborted,
+                false => return Ok(()),
+            },
+        };
+        let pieces = batch.pieces().map_err(unreadable)?;
+        self.fold_pieces(&frame.header, pieces, task, pacer).await?;
+        Ok(())
+    }
+
+    /// Lists every record under its key from now on.
+    pub async fn index_keys(&self, _: &FoldTurn<'_>) -> Result<(), StorageError> {
+        if self.state.borrow_mut().lifetimes.enable_key_markers() {
+            self.rebuild_key_index().await?;
         }
         Ok(())
     }

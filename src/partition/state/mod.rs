@@ -14,8 +14,8 @@ use self::producers::Producers;
 pub use self::producers::{ProducerState, ProducerSummary, Step};
 pub use self::transactions::Position;
 use self::transactions::Transactions;
-use super::entry::{Command, Entry};
-use crate::lifetime::{DigestSeed, Lifetimes, Marker, Rules};
+use super::entry::{Command, Entry, Head};
+use crate::lifetime::{DigestSeed, Lifetimes, Marker, Rules, Tick};
 use crate::model::{FormatLevel, LogIndex, Offset};
 use crate::record::{self, Batch, BatchError, BatchHeader};
 use crate::replication::Members;
@@ -56,7 +56,7 @@ pub struct State {
     /// Of the metadata that they came from.
     pub rules_version: u64,
     last_first_rule: LogIndex,
-    /// The last entry with markers or a change of rule. Without rules, no other needs settling.
+    /// The last entry with markers, a time to live or a change of rule. Without rules, no other needs settling.
     last_to_settle: LogIndex,
     /// The Raft group, if it has ever changed.
     pub members: Option<Members>,
@@ -129,7 +129,7 @@ impl State {
             return Err(BatchError::Malformed("an entry uses an offset again"));
         }
         match entry {
-            Entry::Batch(batch, markers) => self.apply_batch(frame, batch, markers)?,
+            Entry::Batch(batch, head) => self.apply_batch(frame, batch, head)?,
             Entry::Command(command) => self.apply_command(frame, command),
             Entry::Members(members) => self.members = Some(members.clone()),
             Entry::Lost => self.lifetimes.end_lost(frame.offsets()),
@@ -143,7 +143,7 @@ impl State {
         &mut self,
         frame: &FrameHeader,
         batch: &Batch,
-        markers: &[Marker],
+        Head { markers, ttls }: &Head,
     ) -> Result<(), BatchError> {
         let (header, base) = (&batch.header, frame.base_offset);
         if let Some(producer) = header.producer() {
@@ -163,6 +163,12 @@ impl State {
             self.producers.advance(producer, step, frame.append_time_ms);
         }
 
+        self.lifetimes
+            .deadlines
+            .note_batch(base, frame.append_time_ms);
+        if !ttls.is_empty() {
+            self.last_to_settle = frame.index;
+        }
         for marker in markers {
             self.last_to_settle = frame.index;
             let own = base + i64::from(marker.record);
@@ -197,6 +203,13 @@ impl State {
                     .forget_cleaned(|o| cleaning.ended.contains(o));
             }
             Command::RaiseFormatLevel { .. } => self.last_to_settle = frame.index,
+            Command::SetTtl { rules, version } => {
+                lifetimes.deadlines.set_rules(rules.clone(), *version);
+            }
+            Command::Expire(expiry) => lifetimes.expire(expiry),
+            Command::Forget(offsets) => lifetimes.forget(offsets),
+            // These need the disk or the clock, so the applier sees to them.
+            Command::IndexKeys | Command::Erase { .. } => {}
             Command::SetRules { rules, version } => {
                 self.rules_version = *version;
                 self.latest_rules.clone_from(rules);
@@ -220,7 +233,20 @@ impl State {
 
     /// Whether settling has anything to do but move on.
     pub fn must_read_to_settle(&self) -> bool {
-        self.lifetimes.is_indexed() || self.last_to_settle > self.settled.index
+        self.lifetimes.lists_records() || self.last_to_settle > self.settled.index
+    }
+
+    /// Whether the batch belongs to a transaction that is open.
+    pub fn is_in_open_transaction(&self, batch: &BatchHeader) -> bool {
+        let start = self.transactions.start_of(batch.producer_id);
+        batch.transactional && start.is_some_and(|start| start <= batch.base_offset)
+    }
+
+    /// The time by which the next settled record may have expired.
+    #[inline]
+    pub fn next_expiry_ms(&self) -> Option<i64> {
+        let tick = self.lifetimes.deadlines.next_tick(self.settled.offset);
+        tick.map(Tick::time_ms)
     }
 
     /// Whether the batch takes part in markers and rules.
@@ -237,7 +263,7 @@ impl State {
         let lifetimes = &self.lifetimes;
         self.transactions.has_aborted()
             && lifetimes.format_level() >= FormatLevel::SECOND
-            && lifetimes.is_indexed()
+            && lifetimes.lists_records()
             && !has_first(lifetimes.rules())
     }
 

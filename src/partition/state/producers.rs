@@ -109,7 +109,7 @@ impl ProducerState {
     }
 
     fn fault(&self, epoch: i16, step: Step) -> Option<ProducerFault> {
-        if epoch < self.epoch {
+        if self.has_replaced(epoch, step) {
             let (sent, current) = (epoch, self.epoch);
             return Some(ProducerFault::Fenced { sent, current });
         }
@@ -129,6 +129,18 @@ impl ProducerState {
                 let (sent, due) = (batch.base_sequence, self.expected_sequence(epoch)?);
                 (sent >= 0 && sent != due).then_some(ProducerFault::OutOfSequence { sent, due })
             }
+        }
+    }
+
+    /// A producer without a transactional id raises its own epoch, and goes on from 32,767 to 0.
+    fn has_replaced(&self, epoch: i16, step: Step) -> bool {
+        match step {
+            Step::Batch(batch, _)
+                if !batch.transactional && self.epoch >= 0 && self.coordinator_epoch < 0 =>
+            {
+                (1..1 << 14).contains(&(self.epoch.wrapping_sub(epoch) & i16::MAX))
+            }
+            _ => epoch < self.epoch,
         }
     }
 
@@ -309,6 +321,16 @@ mod tests {
             send(state, batch(0, 5, 1)),
             Err(ErrorCode::InvalidProducerEpoch)
         );
+    }
+
+    #[test]
+    fn an_epoch_that_has_wrapped_fences_the_highest() {
+        let state = &mut ProducerState::default();
+        for epoch in [30_000, i16::MAX, 2] {
+            assert_eq!(send(state, batch(epoch, 0, 1)), Ok(()));
+        }
+        let stale = send(state, batch(i16::MAX, 1, 1));
+        assert_eq!(stale, Err(ErrorCode::InvalidProducerEpoch));
     }
 
     #[test]

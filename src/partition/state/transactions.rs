@@ -83,6 +83,12 @@ impl Transactions {
         self.open_starts.first().copied()
     }
 
+    /// The producer of the transaction that holds the others back.
+    pub fn oldest_producer(&self) -> Option<i64> {
+        let oldest = self.open.iter().min_by_key(|(_, start)| **start);
+        oldest.map(|(&id, _)| id)
+    }
+
     pub fn start_of(&self, producer_id: i64) -> Option<Offset> {
         self.open.get(&producer_id).map(|start| start.offset)
     }

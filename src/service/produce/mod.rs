@@ -18,7 +18,7 @@ use self::check::Checker;
 pub use self::memory::RequestMemory;
 use super::{Caller, Service, WAVE};
 use crate::cluster::{Metadata, Route, Scatter, Topic};
-use crate::lifetime::Marker;
+use crate::lifetime::Instructions;
 use crate::model::{ApiError, ErrorCode, PartitionName};
 use crate::partition::{Partition, Prepared, Produced};
 use crate::security::Operation;
@@ -30,7 +30,7 @@ const WAVE_BYTES: usize = 8 << 20;
 type Job = Result<(Route, Prepared), ApiError>;
 
 /// The markers of a batch, with the batch's place in the request.
-type Marked = (usize, PartitionName, Arc<[Marker]>);
+type Marked = (usize, PartitionName, Arc<Instructions>);
 
 pub struct ProduceOptions<'a> {
     pub transactional_id: Option<&'a str>,
@@ -85,7 +85,10 @@ impl<'a, M: RequestMemory> Produce<'a, M> {
         let mut job = self.checker.check(topic.0, index, batch).await;
         if let Ok((_, prepared)) = &mut job {
             prepared.is_follower = is_follower;
-            if let Some(markers) = prepared.shared_markers() {
+            if let Some(markers) = prepared
+                .shared_instructions()
+                .filter(|it| !it.markers.is_empty())
+            {
                 let partition = topic.0.partition_name(index);
                 self.marked.push((self.jobs.len(), partition, markers));
             }
@@ -135,9 +138,9 @@ impl PendingWrites {
         for wave in self.waves {
             self.outcomes.extend(wave.gather().await);
         }
-        for (place, partition, markers) in self.marked {
+        for (place, partition, found) in self.marked {
             if let Some(Ok(produced)) = self.outcomes.get(place) {
-                service.audit_markers(caller, &partition, &markers, produced.base_offset);
+                service.audit_markers(caller, &partition, &found.markers, produced.base_offset);
             }
         }
         service.hold_for_late_writes(memory, self.routes, &self.outcomes);

@@ -47,12 +47,15 @@ pub fn frames_of(steps: impl IntoIterator<Item = Result<Bytes, Command>>) -> Vec
         };
         frames.push(match step {
             Ok(bytes) => {
-                let (batch, markers) = match prepared(bytes.clone(), &LogConfig::default()) {
-                    Some(prepared) => (prepared.batch().clone(), prepared.markers().to_vec()),
-                    None => (Batch::parse(bytes).expect("a control batch"), Vec::new()),
+                let (batch, found) = match prepared(bytes.clone(), &LogConfig::default()) {
+                    Some(prepared) => (prepared.batch().clone(), prepared.instructions().clone()),
+                    None => (
+                        Batch::parse(bytes).expect("a control batch"),
+                        Default::default(),
+                    ),
                 };
                 header.offset_count = batch.header.record_count as u32;
-                entry::batch_frame(header, &batch, &markers)
+                entry::batch_frame(header, &batch, &found.markers, &found.ttls)
             }
             Err(command) => entry::command_frame(header, &command),
         });

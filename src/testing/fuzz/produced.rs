@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::Target;
-use crate::lifetime::{DigestSeed, Lifetimes, Marker, Need, Rules, Settling, is_marker_header};
+use crate::lifetime::{
+    DigestSeed, Horizon, Lifetimes, Marker, Need, Rules, Settling, is_marker_header,
+};
 use crate::model::{Codec, Keep, LogConfig, Offset, PartitionName, TopicConfig};
 use crate::partition::{BatchValidator, Prepared, prepare};
 use crate::record::{Batch, BatchBuilder, BatchHeader, Edit, Record};
@@ -138,7 +140,7 @@ fn survivors(mut fold: Lifetimes, prepared: &Prepared) -> Vec<bool> {
     let records = prepared.batch().records(0).expect("checked records");
     let records = records.iter().map(|it| it.expect("a checked record"));
     let keyed = Vec::from_iter(records.map(|record| fold.classify(&record)));
-    let mut run = Settling::new(Offset(0), &keyed, prepared.markers(), false);
+    let mut run = Settling::new((Offset(0), 0), &keyed, prepared.markers(), false);
     // All is in memory, since nothing is spilled.
     while let Err(need) = fold.settle(&mut run) {
         let (table, liveness) = fold.table();
@@ -149,6 +151,11 @@ fn survivors(mut fold: Lifetimes, prepared: &Prepared) -> Vec<bool> {
                 span.into_iter().for_each(|it| table.place_everywhere(it));
             }
             Need::Chunk(..) => unreachable!("no chunk has been let go of"),
+            // The whole batch is younger than any window.
+            Need::Horizon(window, time_ms) => {
+                let (offset, times_ms) = (Offset(0), time_ms..0);
+                fold.note_horizon(window, Horizon { offset, times_ms });
+            }
             Need::Pause => {}
         }
     }
@@ -208,7 +215,9 @@ fn rules(input: &[u8]) -> Option<()> {
         members.push(expected.len());
         expected.push(true);
         match rules.keep.for_type(kind.as_bytes()) {
-            Keep::First if members.len() > 1 => expected[members.remove(1)] = false,
+            Keep::First | Keep::FirstWithin(_) if members.len() > 1 => {
+                expected[members.remove(1)] = false
+            }
             Keep::Newest(n) if members.len() > n.get() as usize => {
                 expected[members.remove(0)] = false;
             }

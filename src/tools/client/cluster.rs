@@ -275,6 +275,10 @@ impl Client {
     }
 
     pub(super) fn call_any<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+        self.with_any(|connection| connection.call(request))
+    }
+
+    pub(super) fn with_any<T>(&mut self, work: impl Fn(&mut Connection) -> Result<T>) -> Result<T> {
         let mut addresses: Vec<String> = self.favourite.take().into_iter().collect();
         for address in self.settings.bootstrap.iter().chain(self.nodes.values()) {
             if !addresses.contains(address) {
@@ -283,7 +287,7 @@ impl Client {
         }
         let mut outcome = Err(ClientError::Failed("no broker address was given".into()));
         for address in addresses {
-            outcome = self.with_address(address.clone(), |connection| connection.call(request));
+            outcome = self.with_address(address.clone(), &work);
             if !matches!(outcome, Err(ClientError::Unreachable { .. })) {
                 self.favourite = Some(address);
                 break;

@@ -79,6 +79,10 @@ struct Names {
 }
 
 impl Connect {
+    pub fn names_broker(&self) -> bool {
+        !self.bootstrap.is_empty() || self.command_config.is_some()
+    }
+
     pub fn client(&self) -> Result<Client> {
         let flags = Options {
             bootstrap: all(&self.bootstrap).cloned().collect(),

@@ -83,6 +83,9 @@ struct Alter {
     /// The new number of replicas of each partition. The command waits until they are in sync
     #[arg(long, short, group = "change", value_name = "N", value_parser = value_parser!(i16).range(1..))]
     replication_factor: Option<i16>,
+    /// Change nothing, and say how many records the change would end now
+    #[arg(long)]
+    dry_run: bool,
     /// Do not ask before a change that can end existing records, or move keys away from theirs
     #[arg(long, short)]
     yes: bool,
@@ -163,6 +166,14 @@ impl Alter {
             None => Ok(false),
         };
         let drops_replicas = replicate(client, true)?;
+        if self.dry_run {
+            let report = client.dry_run(name, &changes)?;
+            let text = format!("{}Nothing was changed.\n", risk::describe(&report));
+            return Ok(Outcome {
+                text,
+                json: serde_json::to_value(report)?,
+            });
+        }
         let configs = client.configs(name)?;
         let risks = risk::assess(&configs, &changes);
         let moves_keys = growth.is_some() && risk::groups_records(&configs, &changes);
@@ -182,6 +193,12 @@ impl Alter {
                 io::stderr(),
                 "This can end records that {name:?} holds now, for good:\n{list}"
             )?;
+            // Another broker has no figures, and the question stands without them.
+            if !self.yes
+                && let Ok(report) = client.dry_run(name, &changes)
+            {
+                write!(io::stderr(), "{}", risk::describe(&report))?;
+            }
         }
         if drops_replicas {
             writeln!(

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{KeepRules, SETTINGS};
+use crate::model::{KeepRules, SETTINGS, TtlRules};
+use crate::protocol::DryRunReport;
 use crate::tools::client::{ConfigChange, ConfigEntry};
 
 /// A sentence for each way in which the changes can end existing records.
@@ -19,6 +20,13 @@ pub fn assess(current: &BTreeMap<String, ConfigEntry>, changes: &[ConfigChange])
         if rules.by.key && before.rules.as_ref().is_none_or(|old| old.by != rules.by) {
             risks.push("whittle.keep: a tombstone now ends every earlier record of its key".into());
         }
+    }
+    if after
+        .ttl
+        .as_ref()
+        .is_some_and(|ttl| ttl.may_shorten(before.ttl.as_ref()))
+    {
+        risks.push("whittle.ttl: records that are older than their new time end at once".into());
     }
     if after.compacts && !before.compacts {
         risks
@@ -47,6 +55,16 @@ pub fn assess(current: &BTreeMap<String, ConfigEntry>, changes: &[ConfigChange])
     risks
 }
 
+pub fn describe(report: &DryRunReport) -> String {
+    let (ending, live) = (report.would_end, report.live_records);
+    let unmatched = report.unmatched_types.iter();
+    let unmatched = unmatched.map(|name| format!("No live record has the type {name:?}.\n"));
+    format!(
+        "It would end {ending} of {live} live record(s) now.\n{}",
+        String::from_iter(unmatched)
+    )
+}
+
 /// Whether, after the changes, a record's fate depends on others that share its partition.
 pub fn groups_records(current: &BTreeMap<String, ConfigEntry>, changes: &[ConfigChange]) -> bool {
     let after = Lifetime::after(current, changes);
@@ -61,6 +79,7 @@ fn default(name: &str) -> Option<String> {
 /// The configs that end records, as they take effect. No limit is `u64::MAX`.
 struct Lifetime {
     rules: Option<KeepRules>,
+    ttl: Option<TtlRules>,
     /// Kafka's compaction, which rules take the place of.
     compacts: bool,
     lag_ms: u64,
@@ -91,6 +110,7 @@ impl Lifetime {
         Self {
             compacts: rules.is_none() && policy.contains("compact"),
             rules,
+            ttl: TtlRules::parse(rule("whittle.ttl").as_deref(), by.as_deref()).unwrap_or_default(),
             lag_ms: limit("min.compaction.lag.ms").unwrap_or(0),
             tombstone_ms: limit("delete.retention.ms").unwrap_or(u64::MAX),
             retention_ms: retention("retention.ms").unwrap_or(u64::MAX),
@@ -128,6 +148,13 @@ mod tests {
         for (current, changes, expected) in [
             ("", "max.message.bytes=10", ""),
             ("", "retention.ms=-1", ""),
+            ("", "whittle.ttl=1h", "whittle.ttl"),
+            ("whittle.ttl=1h", "whittle.ttl=2h", ""),
+            (
+                "whittle.ttl=A:never,*:1h whittle.keep.by=key",
+                "whittle.ttl=1h",
+                "whittle.ttl",
+            ),
             (
                 "whittle.keep= whittle.keep.by=",
                 "whittle.keep=2",

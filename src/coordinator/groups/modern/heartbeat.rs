@@ -68,11 +68,12 @@ impl Heartbeat {
     }
 
     fn check_epoch(&self, current: &Current) -> Result<(), ApiError> {
-        let is_assigned = |key| current.assigned.contains_key(key);
+        let is_held =
+            |key| current.assigned.contains_key(key) || current.revoking.contains_key(key);
         let missed_answer = || {
             self.epoch == current.previous_epoch
                 && match &self.owned {
-                    Some(owned) => owned.iter().all(is_assigned),
+                    Some(owned) => owned.iter().all(is_held),
                     None => self.kind == Kind::Share,
                 }
         };

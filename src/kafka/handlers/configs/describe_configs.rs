@@ -148,6 +148,7 @@ pub fn source_code(source: ConfigSource) -> i8 {
 pub fn type_code(kind: Kind) -> i8 {
     match kind {
         Kind::Boolean => 1,
+        Kind::BooleanOr(_) => 2,
         Kind::OneOf(_) | Kind::OffsetReset | Kind::Text => 2,
         Kind::Int(..) => 3,
         Kind::Long(_) => 5,

@@ -173,6 +173,7 @@ fn refusal(
     // Most clients hide the message.
     let server = &context.server;
     if error.code != ErrorCode::NotLeaderOrFollower
+        && !error.is_conflict
         && let Some(skipped) = server.refusal_log.admit(server.scheduler().uptime())
     {
         let (topic, client) = (Excerpt(topic), Excerpt(&context.caller.client_id));

@@ -3,12 +3,17 @@
 //! They have Kafka's framing, a request header of version 1 and a response header of version 0.
 //! Their bodies are postcard, so any change of a field needs a new version.
 
+mod keys;
+
 use anyhow::{Result, ensure};
 use kafka_protocol::protocol::buf::{ByteBuf, ByteBufMut};
 use kafka_protocol::protocol::{
     Decodable, Encodable, HeaderVersion, Message, Request, VersionRange,
 };
 use serde::{Deserialize, Serialize};
+
+pub use self::keys::*;
+use crate::model::ApiError;
 
 /// ApiVersions lists these requests only to a client of this id. Others would not know their keys.
 pub const OWN_CLIENT_ID: &str = "whittle";
@@ -17,6 +22,18 @@ pub const RESPONSE_HEADER_VERSION: i16 = 0;
 
 /// Far more than a topic's name takes. The limit keeps what is decoded too small to need a budget.
 const MAX_REQUEST_BYTES: usize = 1 << 10;
+
+pub const MAX_KEY_BYTES: usize = 64 << 10;
+
+/// The response to a request that has one outcome. An error is Kafka's code, and the cause.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outcome<T>(pub Result<T, (i16, String)>);
+
+impl<T> From<Result<T, ApiError>> for Outcome<T> {
+    fn from(outcome: Result<T, ApiError>) -> Self {
+        Self(outcome.map_err(|error| (error.code.code(), error.message.into())))
+    }
+}
 
 /// Asks a node about those partitions of a topic that it leads.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -123,6 +140,20 @@ request!(
     MAX_REQUEST_BYTES,
     CountLiveResponse
 );
+request!(
+    30_001,
+    GetKeyRequest,
+    MAX_KEY_BYTES + MAX_REQUEST_BYTES,
+    Outcome<KeyPage>
+);
+request!(
+    30_002,
+    ForgetKeyRequest,
+    MAX_KEY_BYTES + MAX_REQUEST_BYTES,
+    Outcome<Receipt>
+);
+request!(30_003, DryRunRequest, 64 << 10, Outcome<DryRunReport>);
+request!(30_004, ExplainRequest, MAX_REQUEST_BYTES, Outcome<String>);
 
 #[cfg(test)]
 mod tests {
@@ -156,6 +187,49 @@ mod tests {
         assert_bytes(response, b"\0\0\x02\0\x01\x05");
         let largest = request(&"t".repeat(249), vec![(i32::MAX, i64::MAX); MAX_COUNTED]);
         assert!(largest.compute_size(0).unwrap() <= MAX_REQUEST_BYTES);
+    }
+
+    #[test]
+    fn version_0_of_the_requests_about_a_key_keeps_its_bytes() {
+        let (topic, key) = ("t".to_owned(), b"k".to_vec());
+        let get = GetKeyRequest {
+            topic: topic.clone(),
+            key: key.clone(),
+            partition: Some(1),
+            from: Some(2),
+            last: Some(3),
+            limit: Some(4),
+            cursor: Some("c".into()),
+            timeout_ms: 5,
+        };
+        assert_bytes(
+            get,
+            b"\x01t\x01k\x01\x02\x01\x04\x01\x03\x01\x04\x01\x01c\x05",
+        );
+        let record = crate::record::OwnedRecord {
+            offset: crate::model::Offset(2),
+            timestamp: 3,
+            key: Some(key.clone()),
+            value: None,
+            headers: vec![(b"h".into(), Some(b"v".into()))],
+        };
+        let page = KeyPage {
+            holders: vec![(1, record.offset)],
+            records: vec![(1, record)],
+            next: None,
+        };
+        assert_bytes(
+            Outcome(Ok(page)),
+            b"\0\x01\x02\x04\x06\x01\x01k\0\x01\x01h\x01\x01v\0\x01\x02\x04",
+        );
+        let forget = ForgetKeyRequest {
+            topic,
+            key,
+            erase: true,
+            ..Default::default()
+        };
+        assert_bytes(forget, b"\x01t\x01k\0\x01\0\0");
+        assert_bytes(Outcome::<Receipt>(Err((3, "m".into()))), b"\x01\x06\x01m");
     }
 
     #[test]
