@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::tools::{acl, cluster, consume, group, key, produce, quota, user};
+use crate::tools::{acl, backup, cluster, consume, group, key, mirror, produce, quota, user};
 use crate::tools::{bench, check, inspect, topic, tune};
 
 #[derive(Parser)]
@@ -45,6 +45,12 @@ enum Command {
     Quota(Box<quota::Quota>),
     /// Show a cluster's state, rebalance it, or take a node out
     Cluster(Box<cluster::Cluster>),
+    /// Copy topics and groups' offsets from any Kafka broker, and keep every offset
+    Mirror(Box<mirror::Mirror>),
+    /// Keep a copy of a running cluster in a directory
+    Backup(Box<backup::Backup>),
+    /// Make a data directory of a backup
+    Restore(backup::Restore),
     /// Load any Kafka broker, time it, and check what comes back
     Bench(Box<bench::Bench>),
     /// Verify, print or repair the data directory of a broker that is stopped, or ask why a record has ended
@@ -87,6 +93,9 @@ fn dispatch() -> Result<()> {
         Command::Acl(acl) => acl.run(),
         Command::Quota(quota) => quota.run(),
         Command::Cluster(cluster) => cluster.run(),
+        Command::Mirror(mirror) => mirror.run(),
+        Command::Backup(backup) => backup.run(),
+        Command::Restore(restore) => restore.run(),
         Command::Bench(bench) => bench.run(),
         Command::Inspect(inspect) => inspect.run(),
         Command::Check(check) => check.run(),

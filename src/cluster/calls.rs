@@ -12,7 +12,7 @@ use super::controller::Controller;
 use super::liveness::Liveness;
 use super::replicas::METADATA_LOG;
 use super::wire::{Reply, Request, WireBulletin, WireCandidacy};
-use super::{CallError, Cluster};
+use super::{CallError, Cluster, TransactionRelay};
 use crate::model::{ApiError, ErrorCode, NodeId, Offset, ShardId};
 use crate::partition::Partitions;
 use crate::peer::{MAX_CALL_BYTES, Receiver};
@@ -100,6 +100,9 @@ impl Cluster {
             Request::Partition(key, call) => {
                 let reply = Box::pin(self.serve_partition(key, call)).await;
                 reply.unwrap_or_else(|error| encode::<()>(Err(error)))
+            }
+            Request::Join(asked) => {
+                encode(shard.service::<TransactionRelay>().0(shard.clone(), asked).await)
             }
             Request::HasOriginals(topic) => encode(self.has_originals(topic).await),
             Request::Canvass(key) => {

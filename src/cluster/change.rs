@@ -36,6 +36,8 @@ pub enum Change {
     FormatLevel(FormatLevel),
     /// All that is set on the scope. From format level 2.
     Config(ConfigScope, ConfigValues),
+    /// From format level 2.
+    Rack(NodeId, Option<String>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -67,7 +69,7 @@ impl TopicRecord {
 }
 
 impl Change {
-    pub(super) fn encode(&self) -> (Bytes, Option<Bytes>) {
+    pub fn encode(&self) -> (Bytes, Option<Bytes>) {
         let (key, value) = match self {
             Self::Topic(topic) => {
                 let value = json(&StoredTopic::from(topic.clone()));
@@ -83,6 +85,7 @@ impl Change {
                 let value = record.clone().map(|it| json(&StoredNode::from(it)));
                 (format!("node/{id}"), value)
             }
+            Self::Rack(id, rack) => (format!("rack/{id}"), rack.as_ref().map(json)),
             Self::Formed => ("cluster/formed".into(), Some("{}".into())),
             Self::FormatLevel(level) => ("cluster/format-level".into(), Some(json(level))),
             Self::Config(scope, values) => {
@@ -99,7 +102,7 @@ impl Change {
         (key.into(), value)
     }
 
-    pub(super) fn decode(key: &[u8], value: Option<&[u8]>) -> anyhow::Result<Self> {
+    pub fn decode(key: &[u8], value: Option<&[u8]>) -> anyhow::Result<Self> {
         let key = str::from_utf8(key).context("a key is not text")?;
         Ok(match (key.split_once('/'), value) {
             (Some(("topic", _)), Some(value)) => {
@@ -119,6 +122,10 @@ impl Change {
                     .transpose()?;
                 Self::Node(NodeId(id.parse()?), record.map(NodeRecord::from))
             }
+            (Some(("rack", id)), value) => Self::Rack(
+                NodeId(id.parse()?),
+                value.map(serde_json::from_slice).transpose()?,
+            ),
             (Some(("cluster", "formed")), Some(_)) => Self::Formed,
             (Some(("cluster", "format-level")), Some(value)) => {
                 Self::FormatLevel(serde_json::from_slice(value)?)
@@ -153,6 +160,8 @@ mod tests {
         for (key, value) in [
             ("node/3", Some(node)),
             ("node/3", None),
+            ("rack/3", Some(r#""a""#)),
+            ("rack/3", None),
             ("cluster/formed", Some("{}")),
             ("cluster/format-level", Some("2")),
             ("user/a/b", Some(user)),

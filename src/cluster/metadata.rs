@@ -20,6 +20,7 @@ pub struct Metadata {
     pub configs: Arc<DynamicConfigs>,
     /// Empty on a single node.
     pub nodes: BTreeMap<NodeId, NodeRecord>,
+    pub racks: BTreeMap<NodeId, String>,
     pub is_formed: bool,
     pub format_level: FormatLevel,
     topics: BTreeMap<Arc<str>, Arc<Topic>>,
@@ -94,6 +95,8 @@ impl Metadata {
             Change::Config(scope, values) => Arc::make_mut(&mut self.configs).set(scope, values),
             Change::Node(id, Some(record)) => _ = self.nodes.insert(id, record),
             Change::Node(id, None) => _ = self.nodes.remove(&id),
+            Change::Rack(id, Some(rack)) => _ = self.racks.insert(id, rack),
+            Change::Rack(id, None) => _ = self.racks.remove(&id),
             Change::Formed => self.is_formed = true,
             Change::FormatLevel(level) if level > FormatLevel::LATEST => {
                 let message = format!(

@@ -227,9 +227,9 @@ impl Cluster {
             self.shard.service::<Partitions>().get(key)?,
             self.metadata(),
         );
-        let topic = metadata.topic_by_id(key.topic)?;
         let millis = Duration::from_millis;
         let reply = match call {
+            PartitionCall::LogEnd => encode(Ok(partition.marks().log_end)),
             PartitionCall::Ping => encode(Ok(partition.leader_epoch().map(drop)?)),
             PartitionCall::ReadKey(query) => encode(Ok(partition.read_key(query).await?)),
             PartitionCall::ForgetKey { key, timeout_ms } => {
@@ -243,7 +243,12 @@ impl Cluster {
                 encode(Ok(partition.dry_run(&config.resolve(&defaults)?).await?))
             }
             PartitionCall::Append { batch, timeout_ms } => {
-                let prepared = self.prepare(topic, key.index, batch.into(), true)?;
+                let prepared = self.prepare(
+                    metadata.topic_by_id(key.topic)?,
+                    key.index,
+                    batch.into(),
+                    true,
+                )?;
                 encode(Ok(
                     match partition.produce(prepared, Some(millis(timeout_ms))).await {
                         Err(WriteError::Conflict(conflict)) => Err(conflict.to_string()),

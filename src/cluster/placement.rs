@@ -25,7 +25,7 @@ pub struct Move {
 }
 
 impl Placement {
-    pub(super) fn new(slot: u64, replicas: Vec<NodeId>, version: Offset) -> Self {
+    pub fn new(slot: u64, replicas: Vec<NodeId>, version: Offset) -> Self {
         Self {
             slot,
             founders: replicas.clone(),

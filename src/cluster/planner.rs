@@ -1,5 +1,7 @@
 //! Checks changes to topics against a snapshot, and places new partitions. It does no I/O.
 
+use super::racks::alternate;
+use std::collections::BTreeMap;
 use std::collections::HashMap;
 
 use uuid::Uuid;
@@ -29,6 +31,7 @@ pub struct Planner<'a> {
     /// Those that are up come first, and there are `live` of them.
     nodes: Vec<NodeId>,
     live: usize,
+    racks: BTreeMap<NodeId, String>,
     version: Offset,
     /// Why a config of the second format is refused, if it is.
     second_format: Result<(), ApiError>,
@@ -44,12 +47,14 @@ impl<'a> Planner<'a> {
     pub(super) fn new(
         metadata: &Metadata,
         config: &'a BrokerConfig,
-        (live, down): (Vec<NodeId>, Vec<NodeId>),
+        (mut live, down): (Vec<NodeId>, Vec<NodeId>),
         shards: usize,
         second_format: Result<(), ApiError>,
         new_id: &'a dyn Fn() -> Uuid,
     ) -> Self {
+        alternate(&mut live, &metadata.racks);
         let mut planner = Self {
+            racks: metadata.racks.clone(),
             config,
             topic_defaults: metadata.configs.topic_defaults(&config.topic_defaults),
             live: live.len().max(1),
@@ -235,6 +240,7 @@ impl<'a> Planner<'a> {
             None if place < self.live => format!("Node {node} is running; stop it first"),
             None => {
                 self.changes.push(Change::Node(node, None));
+                (self.changes).extend(self.racks.remove(&node).map(|_| Change::Rack(node, None)));
                 return Ok(());
             }
         };
@@ -310,8 +316,10 @@ impl<'a> Planner<'a> {
         let turn = |n: usize| n + period.map_or(0, |period| n / period);
         let replicas_of = |partition: usize| {
             let first = (turn(self.next_slot as usize) + turn(partition)) % live.len();
-            let nodes = live[first..].iter().chain(&live[..first]).chain(down);
-            nodes.take(replicas as usize).copied().collect()
+            let mut nodes = [&live[first..], &live[..first], down].concat();
+            alternate(&mut nodes, &self.racks);
+            nodes.truncate(replicas as usize);
+            nodes
         };
         Ok((0..count).map(replicas_of).collect())
     }

@@ -86,7 +86,9 @@ impl Cluster {
             report.gauge("whittle_format_level", help, &[], level.0.into());
             std::future::ready(report)
         });
-        self.mode.start(&self, file, identity).await
+        self.mode.start(&self, file, identity).await?;
+        self.announce_rack().await;
+        Ok(())
     }
 
     /// Hands what this node leads to the others.

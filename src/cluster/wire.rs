@@ -47,6 +47,17 @@ pub(super) enum Request {
     Partition(PartitionKey, PartitionCall),
     /// Gives whether a repair has left files of the topic.
     HasOriginals(TopicId),
+    Join(Joining),
+}
+
+/// Partitions that a transaction's coordinator is to add to it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Joining {
+    pub id: String,
+    pub producer: Producer,
+    pub partitions: Vec<PartitionKey>,
+    /// A version of the metadata that has their topics.
+    pub seen_in: Offset,
 }
 
 /// For a partition's leader, unless it says otherwise.
@@ -75,6 +86,8 @@ pub(super) enum PartitionCall {
     DryRun(TopicConfig),
     /// Gives a `String`.
     Explain(Offset),
+    /// For any replica. Gives an `Offset`.
+    LogEnd,
 }
 
 /// A refusal is Kafka's error code, and its cause.

@@ -1,17 +1,15 @@
 //! Reads the parts of a request to the API. No message here repeats a key.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::str::FromStr;
 
 use hyper::StatusCode;
 use hyper::header::{HeaderMap, IF_MATCH, IF_NONE_MATCH};
 use percent_encoding::percent_decode_str;
-use serde::de::{Error as _, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 use super::answer::Refusal;
-use crate::model::{Excerpt, Offset, PartitionName, Period};
+use crate::model::{Excerpt, Offset, PartitionName, Period, at_most};
 use crate::record::JsonRecord;
 use crate::service::Expectation;
 
@@ -151,36 +149,8 @@ fn parse_tag(tag: &str) -> Option<Expectation> {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Posted {
-    #[serde(deserialize_with = "bounded")]
+    #[serde(deserialize_with = "at_most::<MAX_RECORDS, _, _>")]
     records: Vec<JsonRecord<'static>>,
-}
-
-/// An empty record takes three bytes in a body, and over a hundred in memory.
-fn bounded<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Vec<JsonRecord<'static>>, D::Error> {
-    struct Records;
-    impl<'de> Visitor<'de> for Records {
-        type Value = Vec<JsonRecord<'static>>;
-
-        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-            f.write_str("a list of records")
-        }
-
-        fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-            let mut records = Vec::new();
-            while let Some(record) = list.next_element()? {
-                if records.len() == MAX_RECORDS {
-                    return Err(A::Error::custom(format_args!(
-                        "a request may hold {MAX_RECORDS} records at most"
-                    )));
-                }
-                records.push(record);
-            }
-            Ok(records)
-        }
-    }
-    deserializer.deserialize_seq(Records)
 }
 
 pub fn parse_records(body: &[u8]) -> Result<Vec<JsonRecord<'static>>, Refusal> {

@@ -10,7 +10,9 @@ use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, ApiVersionsResponse};
 use kafka_protocol::protocol::{Decodable, Encodable, Request as _};
 
 use super::Context;
-use super::handlers::cluster::{cluster_info, features, replicas, topic_partitions, topics};
+use super::handlers::cluster::{
+    cluster_info, features, quorum, replicas, topic_partitions, topics,
+};
 use super::handlers::configs::{alter_configs, describe_configs, quotas};
 use super::handlers::groups::{
     group_admin, group_membership, modern_groups, offset_commit, offset_fetch, share_fetch,
@@ -148,7 +150,7 @@ macro_rules! own {
 #[rustfmt::skip]
 pub static APIS: &[Api] = &[
     // Versions 0 to 2 are refused, but librdkafka compresses only if they are advertised.
-    Api { key: ApiId::Kafka(ApiKey::Produce), name: "Produce", versions: 0..=11, handler: Handler::Produce },
+    Api { key: ApiId::Kafka(ApiKey::Produce), name: "Produce", versions: 0..=13, handler: Handler::Produce },
     api!(Fetch, 4..=18, Patient, raw fetch::fetch),
     api!(ListOffsets, 1..=10, Prompt, log_offsets::list_offsets),
     api!(Metadata, 0..=13, Prompt, drafted cluster_info::metadata),
@@ -168,11 +170,12 @@ pub static APIS: &[Api] = &[
     api!(DeleteRecords, 0..=2, Prompt, log_offsets::delete_records),
     api!(InitProducerId, 0..=5, Prompt, transaction_steps::init_producer_id),
     api!(OffsetForLeaderEpoch, 2..=4, Prompt, log_offsets::offset_for_leader_epoch),
-    // Later versions of these four are for brokers, or for the transactions of KIP-890.
+    // Its later versions are for brokers.
     api!(AddPartitionsToTxn, 0..=3, Prompt, transaction_steps::add_partitions_to_txn),
     api!(AddOffsetsToTxn, 0..=4, Prompt, transaction_steps::add_offsets_to_txn),
-    api!(EndTxn, 0..=4, Prompt, transaction_steps::end_txn),
-    api!(TxnOffsetCommit, 0..=4, Prompt, offset_commit::txn_offset_commit),
+    api!(EndTxn, 0..=5, Prompt, transaction_steps::end_txn),
+    api!(WriteTxnMarkers, 1..=1, Prompt, transaction_admin::write_txn_markers),
+    api!(TxnOffsetCommit, 0..=5, Prompt, offset_commit::txn_offset_commit),
     api!(DescribeAcls, 1..=3, Survey, drafted acls::describe_acls),
     api!(CreateAcls, 1..=3, Prompt, acls::create_acls),
     api!(DeleteAcls, 1..=3, Survey, drafted acls::delete_acls),
@@ -202,6 +205,7 @@ pub static APIS: &[Api] = &[
     api!(AddRaftVoter, 0..=0, Prompt, turned_off::add_voter),
     api!(RemoveRaftVoter, 0..=0, Prompt, turned_off::remove_voter),
     api!(DescribeCluster, 0..=2, Prompt, cluster_info::describe_cluster),
+    api!(DescribeQuorum, 0..=2, Prompt, quorum::describe_quorum),
     api!(DescribeProducers, 0..=0, Survey, drafted transaction_admin::describe_producers),
     api!(UnregisterBroker, 0..=0, Prompt, replicas::unregister_broker),
     api!(DescribeTransactions, 0..=0, Survey, drafted transaction_admin::describe_transactions),
@@ -221,6 +225,9 @@ pub static APIS: &[Api] = &[
     own!(ForgetKey, ForgetKeyRequest, Prompt, own::forget_key),
     own!(DryRun, DryRunRequest, Patient, own::dry_run),
     own!(Explain, ExplainRequest, Patient, own::explain),
+    own!(Place, PlaceRequest, Prompt, own::place),
+    own!(BackupMetadata, BackupMetadataRequest, Survey, own::backup_metadata),
+    own!(BackupPull, BackupPullRequest, Patient, own::backup_pull),
 ];
 
 /// The API of a request, before its body is read.

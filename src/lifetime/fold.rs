@@ -100,6 +100,13 @@ pub struct Erasure {
     pub learnt_ms: i64,
 }
 
+/// How far the log is a mirror's copy. This is a stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mirrored {
+    pub source: uuid::Uuid,
+    pub end: Offset,
+}
+
 /// The last header of this name, if there is one, with its value as a type.
 #[inline]
 fn type_header<'a>(record: &Record<'a>, name: &str) -> Option<Option<&'a [u8]>> {
@@ -143,6 +150,7 @@ pub struct Lifetimes {
     pub keys: KeyTable,
     pub deadlines: Deadlines,
     pub erasure: Option<Erasure>,
+    pub mirrored: Option<Mirrored>,
     /// The last that was looked up for each window. They are only a saving, and are not stored.
     pub(super) horizons: BTreeMap<Period, Horizon>,
 }
@@ -348,6 +356,12 @@ impl Lifetimes {
 
     pub fn end_aborted(&mut self, offsets: Range<Offset>) {
         self.liveness.end_range(offsets, Cause::Aborted);
+    }
+
+    /// A mirror has placed the offsets below `end`, and the `missing` ones hold no record.
+    pub fn note_mirrored(&mut self, source: uuid::Uuid, missing: &OffsetSet, end: Offset) {
+        self.liveness.leave_out(missing);
+        self.mirrored = Some(Mirrored { source, end });
     }
 
     /// For records that a repair could not read. No metric sees this, since no broker runs then.

@@ -182,6 +182,11 @@ impl Liveness {
         self.counts.0[cause as usize] += self.ended.insert_all(offsets, self.log_start);
     }
 
+    /// For offsets that never had a record, and so are counted under no cause.
+    pub(super) fn leave_out(&mut self, offsets: &OffsetSet) {
+        self.ended.insert_all(offsets, self.log_start);
+    }
+
     pub(super) fn end_below(&mut self, limit: Offset, cause: Cause) {
         self.counts.0[cause as usize] += self.count_live(self.log_start..limit);
         self.log_start = self.log_start.max(limit);

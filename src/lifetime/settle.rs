@@ -24,6 +24,8 @@ pub struct Settling<'a> {
     with_aborted: bool,
     /// Whether the records are live ones that were settled before, and only enter a new index.
     is_rebuild: bool,
+    /// Whether `first` drops any of them.
+    may_drop: bool,
     step: Step,
     work: usize,
     /// The offset after the last record that has outlived its arrival.
@@ -69,6 +71,7 @@ impl<'a> Settling<'a> {
             markers,
             with_aborted,
             is_rebuild: false,
+            may_drop: true,
             step: Step::Enter,
             work: 0,
             shown: None,
@@ -79,7 +82,16 @@ impl<'a> Settling<'a> {
     pub fn rebuilding(records: &'a [Keyed], with_aborted: bool) -> Self {
         Self {
             is_rebuild: true,
+            may_drop: false,
             ..Self::new((Offset(0), 0), records, &[], with_aborted)
+        }
+    }
+
+    /// For the records of a mirror, which its source has let through.
+    pub fn without_dropping(self) -> Self {
+        Self {
+            may_drop: false,
+            ..self
         }
     }
 
@@ -159,7 +171,7 @@ impl Lifetimes {
         if run.step == Step::Enter {
             if markers.iter().any(|marker| marker.deletes_carrier(own)) {
                 run.step = Step::Marker(0, Offset(0));
-            } else if !run.is_rebuild && self.is_duplicate(record, run.append_ms)? {
+            } else if run.may_drop && self.is_duplicate(record, run.append_ms)? {
                 self.liveness.end(own, Cause::Duplicate);
                 return Ok(());
             } else {

@@ -5,16 +5,16 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::fold::Listing;
+use super::fold::{Listing, Mirrored};
 use super::{Deadlines, DigestSeed, Erasure, Lifetimes, Liveness, OffsetSet, Rules};
 use crate::model::Offset;
 
 const KEY_MARKERS: u8 = 1;
 /// From format level 2 on.
 const ABORTED: u8 = 1 << 1;
-/// From format level 2 on: a [`TimesV2`] follows.
-const TIMES: u8 = 1 << 2;
-const KNOWN_FLAGS: u8 = KEY_MARKERS | ABORTED | TIMES;
+/// From format level 2 on: an [`ExtrasV2`] follows.
+const EXTRAS: u8 = 1 << 2;
+const KNOWN_FLAGS: u8 = KEY_MARKERS | ABORTED | EXTRAS;
 
 #[derive(Serialize, Deserialize)]
 struct LifetimesV1<'a> {
@@ -32,9 +32,10 @@ struct LifetimesV1<'a> {
 }
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-struct TimesV2<'a> {
+struct ExtrasV2<'a> {
     deadlines: Cow<'a, Deadlines>,
     erasure: Option<Erasure>,
+    mirrored: Option<Mirrored>,
 }
 
 /// Takes no byte at all if it is `None`.
@@ -52,11 +53,12 @@ impl<T: Serialize> Serialize for Trailing<T> {
 impl Lifetimes {
     pub fn to_stored(&self) -> impl Serialize {
         let flag = |is_set, flag| if is_set { flag } else { 0 };
-        let times = TimesV2 {
+        let extras = ExtrasV2 {
             deadlines: Cow::Borrowed(&self.deadlines),
             erasure: self.erasure,
+            mirrored: self.mirrored,
         };
-        let times = Some(times).filter(|times| *times != TimesV2::default());
+        let extras = Some(extras).filter(|extras| *extras != ExtrasV2::default());
         let first = LifetimesV1 {
             log_start: self.liveness.log_start(),
             ended: Cow::Borrowed(self.liveness.ended()),
@@ -65,14 +67,14 @@ impl Lifetimes {
             rules: Cow::Borrowed(&self.rules),
             flags: flag(self.listing.key_markers, KEY_MARKERS)
                 | flag(self.listing.aborted, ABORTED)
-                | flag(times.is_some(), TIMES),
+                | flag(extras.is_some(), EXTRAS),
             seed: (self.seed.0, self.seed.1),
             doomed: Cow::Borrowed(&self.doomed),
             mature_below: self.mature_below,
             tombstones: Cow::Borrowed(&self.tombstones),
             cleanings: Cow::Borrowed(&self.cleanings),
         };
-        (first, Trailing(times))
+        (first, Trailing(extras))
     }
 
     /// Those at the front of `bytes`, with an empty key table, and what follows them.
@@ -82,9 +84,9 @@ impl Lifetimes {
         if has(!KNOWN_FLAGS) {
             return None;
         }
-        let (times, rest) = match has(TIMES) {
+        let (extras, rest) = match has(EXTRAS) {
             true => postcard::take_from_bytes(rest).ok()?,
-            false => (TimesV2::default(), rest),
+            false => (ExtrasV2::default(), rest),
         };
         let lifetimes = Self {
             listing: Listing {
@@ -100,8 +102,9 @@ impl Lifetimes {
             mature_below: stored.mature_below,
             tombstones: stored.tombstones.into_owned(),
             cleanings: stored.cleanings.into_owned(),
-            deadlines: times.deadlines.into_owned(),
-            erasure: times.erasure,
+            deadlines: extras.deadlines.into_owned(),
+            erasure: extras.erasure,
+            mirrored: extras.mirrored,
             ..Self::default()
         };
         Some((lifetimes, rest))

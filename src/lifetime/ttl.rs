@@ -85,6 +85,10 @@ impl Deadlines {
         self.rules_version
     }
 
+    pub fn forget_version(&mut self) {
+        self.rules_version = 0;
+    }
+
     pub(super) fn is_sound_below(&self, end: Offset) -> bool {
         let is_within = |cursor: &TtlCursor| (Offset(0)..=end).contains(&cursor.offset);
         self.cursors.values().all(is_within)

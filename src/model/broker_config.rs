@@ -19,6 +19,7 @@ pub struct BrokerConfig {
     /// Where `/ready` and `/metrics` are served, if anywhere.
     pub admin_listen: Option<SocketAddr>,
     pub http: Option<HttpListener>,
+    pub rack: Option<String>,
     /// The cores to pin shards to, or `None` for all that the process may use.
     pub cpus: Option<Vec<usize>>,
     /// `None` for one on each core.
@@ -96,6 +97,7 @@ impl Default for BrokerConfig {
             data_dir: "whittle-data".into(),
             listeners: vec![Listener::new(([127, 0, 0, 1], 9092).into())],
             http: None,
+            rack: None,
             admin_listen: Some(([127, 0, 0, 1], 9644).into()),
             cpus: None,
             shards: None,

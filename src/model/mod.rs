@@ -1,5 +1,6 @@
 //! The vocabulary that every other module shares: ids, errors and settings.
 
+mod bounded;
 mod broker_config;
 mod cluster_config;
 mod codec;
@@ -22,6 +23,7 @@ mod topic_config;
 mod topic_name;
 mod ttl;
 
+pub use bounded::at_most;
 pub use broker_config::{BrokerConfig, Endpoint, HttpListener, Limits, Listener};
 pub use cluster_config::ClusterConfig;
 pub use codec::Codec;

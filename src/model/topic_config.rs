@@ -83,6 +83,17 @@ impl TopicConfig {
         self.set(name, &list)
     }
 
+    /// Sets on the topic what it had from these defaults, of all those `in_force`.
+    pub fn adopt(&mut self, defaults: &Self, in_force: &Self) {
+        for (name, value) in defaults
+            .0
+            .iter()
+            .filter(|it| in_force.get(it.0) == Some(it.1))
+        {
+            self.0.entry(name.clone()).or_insert_with(|| value.clone());
+        }
+    }
+
     /// The value in force, given the broker's `defaults`.
     fn effective<'a>(&'a self, setting: &Setting, defaults: &'a Self) -> Option<&'a str> {
         let set = self.get(setting.name).or(defaults.get(setting.name));

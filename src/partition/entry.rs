@@ -6,6 +6,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::lifetime::{Cleaning, Expiry, Marker, OffsetSet, RecordTtl, Rules};
 use crate::model::{FormatLevel, Offset, Producer, TtlRules};
@@ -16,8 +17,10 @@ use crate::storage::{Frame, FrameHeader, StoredFrame};
 const BATCH: u8 = 0;
 const COMMAND: u8 = 1;
 const LOST: u8 = 3;
-/// Of the second format.
+/// These are of the second format.
 const BATCH_WITH_TTLS: u8 = 4;
+const PLACED_BATCH: u8 = 5;
+const GAP: u8 = 6;
 
 /// A change that uses up no offset. Stored by its position here, so new ones go last.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,10 +115,12 @@ impl std::fmt::Display for Command {
 }
 
 /// What a batch's frame holds besides the batch.
-#[derive(Default, Deserialize)]
+#[derive(Default)]
 pub struct Head {
     pub markers: Vec<Marker>,
     pub ttls: Vec<RecordTtl>,
+    /// Of a batch that a mirror has placed: its source, and those of its offsets that hold no record.
+    pub placed: Option<Box<(Uuid, OffsetSet)>>,
 }
 
 pub enum Entry {
@@ -126,6 +131,8 @@ pub enum Entry {
     Empty,
     /// A repair put it in the place of entries that could not be read. Its offsets have ended.
     Lost,
+    /// Offsets that hold no record in the source of a mirror.
+    Gap(Uuid),
 }
 
 impl Entry {
@@ -141,16 +148,26 @@ impl Entry {
     fn fits(&self, frame: &FrameHeader) -> bool {
         let (offsets, before) = (frame.offsets(), Offset(0)..frame.base_offset);
         match self {
-            Self::Batch(Batch { header, .. }, Head { markers, ttls }) => {
+            Self::Batch(
+                Batch { header, .. },
+                Head {
+                    markers,
+                    ttls,
+                    placed,
+                },
+            ) => {
                 header.base_offset == offsets.start
                     && offsets.contains(&header.last_offset())
                     && markers.iter().all(|marker| marker.is_sound_in(&offsets))
+                    && placed
+                        .as_ref()
+                        .is_none_or(|it| it.1.is_sound_within(offsets.clone()))
                     && ttls.is_sorted_by(|a, b| a.record < b.record)
                     && ttls
                         .last()
                         .is_none_or(|last| last.record < frame.offset_count)
             }
-            Self::Lost => true,
+            Self::Lost | Self::Gap(_) => true,
             _ if frame.offset_count > 0 => false,
             Self::Command(
                 Command::DeleteRecords { before: start } | Command::RetainFrom { start },
@@ -176,13 +193,38 @@ impl Entry {
         match frame.payload.split_first() {
             Some((&BATCH, rest)) => {
                 let markers = postcard::from_bytes(rest).map_err(unreadable)?;
-                let ttls = Vec::new();
-                Ok(Self::Batch(batch_of(frame)?, Head { markers, ttls }))
+                Ok(Self::Batch(
+                    batch_of(frame)?,
+                    Head {
+                        markers,
+                        ..Head::default()
+                    },
+                ))
             }
             Some((&BATCH_WITH_TTLS, rest)) => {
-                let head = postcard::from_bytes(rest).map_err(unreadable)?;
-                Ok(Self::Batch(batch_of(frame)?, head))
+                let (markers, ttls) = postcard::from_bytes(rest).map_err(unreadable)?;
+                Ok(Self::Batch(
+                    batch_of(frame)?,
+                    Head {
+                        markers,
+                        ttls,
+                        placed: None,
+                    },
+                ))
             }
+            Some((&PLACED_BATCH, rest)) => {
+                let placed = Some(postcard::from_bytes(rest).map_err(unreadable)?);
+                Ok(Self::Batch(
+                    batch_of(frame)?,
+                    Head {
+                        placed,
+                        ..Head::default()
+                    },
+                ))
+            }
+            Some((&GAP, rest)) => postcard::from_bytes(rest)
+                .map(Self::Gap)
+                .map_err(unreadable),
             Some((&COMMAND, rest)) => postcard::from_bytes(rest)
                 .map(Self::Command)
                 .map_err(unreadable),
@@ -224,14 +266,35 @@ pub fn batch_frame(
     markers: &[Marker],
     ttls: &[RecordTtl],
 ) -> Frame {
+    let head = match ttls {
+        [] => tagged(BATCH, markers),
+        _ => tagged(BATCH_WITH_TTLS, &(markers, ttls)),
+    };
+    frame_of(header, batch, head)
+}
+
+pub fn placed_frame(header: FrameHeader, batch: &Batch, placed: (Uuid, &OffsetSet)) -> Frame {
+    frame_of(header, batch, tagged(PLACED_BATCH, &placed))
+}
+
+pub fn gap_frame(header: FrameHeader, source: Uuid) -> Frame {
+    Frame::new(header, tagged(GAP, &source).into(), Bytes::new(), 0)
+}
+
+/// Gives the batch in a frame the frame's epoch.
+pub fn with_batch_epoch(frame: Frame) -> Frame {
+    let mut head = frame.head.to_vec();
+    if let Some(start) = head.last_chunk_mut() {
+        BatchHeader::set_epoch(start, frame.header.term);
+    }
+    Frame::new(frame.header, head.into(), frame.body, frame.header.body_crc)
+}
+
+fn frame_of(header: FrameHeader, batch: &Batch, mut head: Vec<u8>) -> Frame {
     let placed = BatchHeader {
         base_offset: header.base_offset,
         leader_epoch: header.term,
         ..batch.header
-    };
-    let mut head = match ttls {
-        [] => tagged(BATCH, markers),
-        _ => tagged(BATCH_WITH_TTLS, &(markers, ttls)),
     };
     head.extend_from_slice(&placed.unchecked_part(batch.bytes.len()));
     let header = FrameHeader {

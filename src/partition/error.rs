@@ -93,6 +93,10 @@ pub enum WriteError {
     NoKey { name: PartitionName, record: u32 },
     #[error(transparent)]
     Batch(#[from] BatchError),
+    #[error(
+        "{0} has records that did not come from this source; mirror into a topic that nothing else writes to"
+    )]
+    NotAMirror(PartitionName),
     #[error("the cleanup.policy of {0} does not include delete")]
     NotDeletable(PartitionName),
     #[error("offset {offset} is not in {name}, which ends at {end}")]

@@ -52,6 +52,7 @@ impl From<WriteError> for ApiError {
             WriteError::DiskFull { .. } => ErrorCode::KafkaStorageError,
             WriteError::StateTooLarge(_)
             | WriteError::TooManyProducers { .. }
+            | WriteError::NotAMirror(_)
             | WriteError::NotDeletable(_) => ErrorCode::PolicyViolation,
             WriteError::Producer { fault, .. } => code_of(fault),
             WriteError::OutOfRange { .. } => ErrorCode::OffsetOutOfRange,

@@ -21,7 +21,7 @@ use super::settler::Settler;
 use super::shared::Shared;
 use super::state::StateCell;
 use super::{
-    DryRun, FetchQuery, Fetched, Forgotten, KeyQuery, KeyRecords, Prepared, Produced,
+    DryRun, FetchQuery, Fetched, Forgotten, KeyQuery, KeyRecords, Placing, Prepared, Produced,
     ProducerSummary, ReadError, Resources, TimeQuery, Unavailable, Watermarks, WriteError,
 };
 use crate::key_index::KeyIndex;
@@ -281,6 +281,11 @@ impl Partition {
         self.sequencer.delete_records(before)
     }
 
+    /// It is sequenced once the writes before it are applied.
+    pub async fn place(&self, placing: Placing) -> Result<Offset, WriteError> {
+        self.sequencer.place(placing).await
+    }
+
     pub fn drained(&self) -> impl Future<Output = ()> + use<> {
         self.sequencer.drained()
     }
@@ -382,6 +387,18 @@ impl Partition {
     /// The first stretch of these offsets in which no record has ended.
     pub fn first_live_run(&self, offsets: Range<Offset>) -> Option<Range<Offset>> {
         (self.reader.state().lifetimes.liveness()).first_live_run(offsets)
+    }
+
+    pub fn is_in_transaction(&self, producer: Producer) -> Result<bool, Unavailable> {
+        self.sequencer.writing_epoch()?;
+        let state = self.reader.state();
+        Ok((state.producers.by_id.get(&producer.id))
+            .is_some_and(|it| it.is_in_transaction(producer.epoch)))
+    }
+
+    pub fn knows_producer(&self, id: i64) -> Result<bool, Unavailable> {
+        self.leader_epoch()?;
+        Ok(self.reader.state().producers.by_id.contains_key(&id))
     }
 
     pub fn producers(&self) -> Vec<ProducerSummary> {

@@ -5,6 +5,7 @@
 
 mod agenda;
 mod applier;
+mod backup;
 mod checkpointer;
 mod cleaner;
 mod clock;
@@ -17,6 +18,7 @@ mod handle;
 mod inspect;
 mod keys;
 mod order;
+mod placement;
 mod reader;
 mod replica;
 mod sequencer;
@@ -27,12 +29,14 @@ mod state;
 mod turns;
 mod validate;
 
+pub use backup::{BACKUP_SALT, BackupCursor, BackupPart, SavedState, put_frame};
 pub use cleaner::DryRun;
 pub use error::{ReadError, Unavailable, WriteError};
 pub use handle::{Partition, PartitionSpec, PartitionStatus, directory_name, parse_directory_name};
 pub use inspect::Inspection;
 pub use keys::{Forgotten, KeyQuery, KeyRecords};
 pub use order::{ProducerOrder, Sent};
+pub use placement::Placing;
 pub use reader::{FetchQuery, Fetched, TimeQuery};
 pub use sequencer::Produced;
 pub use set::Partitions;

@@ -4,6 +4,7 @@
 //! Their bodies are postcard, so any change of a field needs a new version.
 
 mod keys;
+mod moving;
 
 use anyhow::{Result, ensure};
 use kafka_protocol::protocol::buf::{ByteBuf, ByteBufMut};
@@ -13,6 +14,7 @@ use kafka_protocol::protocol::{
 use serde::{Deserialize, Serialize};
 
 pub use self::keys::*;
+pub use self::moving::*;
 use crate::model::ApiError;
 
 /// ApiVersions lists these requests only to a client of this id. Others would not know their keys.
@@ -154,6 +156,14 @@ request!(
 );
 request!(30_003, DryRunRequest, 64 << 10, Outcome<DryRunReport>);
 request!(30_004, ExplainRequest, MAX_REQUEST_BYTES, Outcome<String>);
+request!(30_020, PlaceRequest, i32::MAX as usize, PlaceResponse);
+request!(30_021, BackupMetadataRequest, 0, Outcome<BackupMetadata>);
+request!(
+    30_022,
+    BackupPullRequest,
+    MAX_REQUEST_BYTES,
+    BackupPullResponse
+);
 
 #[cfg(test)]
 mod tests {

@@ -99,6 +99,10 @@ impl BatchHeader {
         Self::parse(bytes).ok().map(|(header, _)| header)
     }
 
+    pub fn set_epoch(unchecked_part: &mut [u8; Self::UNCHECKED_SIZE], epoch: LeaderEpoch) {
+        unchecked_part[Self::PREFIX_SIZE..][..4].copy_from_slice(&epoch.0.to_be_bytes());
+    }
+
     /// For a copy of its batch that has no record yet.
     pub(super) fn emptied(self, codec: Codec) -> Self {
         Self {

@@ -115,6 +115,18 @@ impl Service {
         self.audit.change(subject(caller, action, resource), detail);
     }
 
+    /// For one of many like requests, which are summed up.
+    pub(super) fn audit_stream(
+        &self,
+        caller: &Caller,
+        action: &'static str,
+        resource: impl ToString,
+        offsets: Option<std::ops::RangeInclusive<Offset>>,
+    ) {
+        self.audit
+            .removal(subject(caller, action, resource), offsets, String::new);
+    }
+
     pub(super) fn audit_topics(&self, caller: &Caller, lines: Vec<TopicLine>) {
         for line in lines {
             self.audit_change(caller, line.action, line.topic, line.detail);

@@ -23,6 +23,7 @@ const OWN: &[(&str, Kind, Reader)] = &[
     ("auto.create.topics.enable", Kind::Boolean, |c| c.auto_create_topics.to_string()),
     ("auto.leader.rebalance.enable", Kind::Boolean, |_| true.to_string()),
     ("broker.id", INT, |c| c.node_id.to_string()),
+    ("broker.rack", Kind::Text, |c| c.rack.clone().unwrap_or_default()),
     ("connections.max.idle.ms", LONG, |c| c.limits.idle_timeout.as_millis().to_string()),
     ("connections.max.reauth.ms", LONG, |c| c.security.max_session.unwrap_or_default().as_millis().to_string()),
     ("default.replication.factor", INT, |c| c.cluster.as_ref().map_or(1, |it| 3.min(it.peers.len() + 1)).to_string()),

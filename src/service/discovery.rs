@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Caller, Service, TopicSelector, WAVE};
-use crate::cluster::{Metadata, Topic};
+use crate::cluster::{Metadata, Quorum, Topic};
 use crate::model::{
     ApiError, ErrorCode, LeaderEpoch, NodeId, OFFSETS_TOPIC, TRANSACTIONS_TOPIC,
     validate_topic_name,
@@ -26,6 +26,11 @@ pub enum CoordinatorKey<'a> {
 }
 
 impl Service {
+    pub async fn describe_quorum(&self, caller: &Caller) -> Result<Quorum, ApiError> {
+        self.authorize(caller, Operation::Describe, Resource::Cluster)?;
+        self.cluster.quorum().await
+    }
+
     /// All topics that the caller may describe, in order of name.
     pub async fn visible_topics<'a>(
         &self,

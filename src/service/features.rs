@@ -18,7 +18,7 @@ pub const GROUP_VERSION: Feature = Feature::new("group.version", 1);
 pub const SHARE_VERSION: Feature = Feature::new("share.version", 1);
 
 /// Level 2 is the transactions of KIP-890.
-pub const TRANSACTION_VERSION: Feature = Feature::new("transaction.version", 0);
+pub const TRANSACTION_VERSION: Feature = Feature::new("transaction.version", 2);
 
 const FEATURES: [Feature; 3] = [GROUP_VERSION, SHARE_VERSION, TRANSACTION_VERSION];
 
@@ -72,6 +72,11 @@ fn levels(metadata: &Metadata) -> impl Iterator<Item = FeatureLevels> {
 }
 
 impl Service {
+    /// A client that has heard of them may go on with them after an operator has turned them down.
+    pub fn has_transactions_v2(&self) -> bool {
+        self.cluster.metadata().format_level >= FormatLevel::SECOND
+    }
+
     /// Anyone may know them. The number rises whenever they change.
     pub fn features(&self) -> (i64, Vec<FeatureLevels>) {
         let metadata = self.cluster.metadata();

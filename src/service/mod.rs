@@ -19,6 +19,7 @@ pub mod groups;
 mod keys;
 mod loggers;
 mod login;
+mod moving;
 mod offsets;
 mod partitions;
 mod planning;
@@ -87,6 +88,7 @@ impl Service {
             denials: Counter::default(),
             checking: AsyncMutex::default(),
         });
+        service.shard.provide(Rc::new(transactions::RELAY));
         let this = service.clone();
         let report = move || std::future::ready(this.report());
         service.shard.report_with(report);

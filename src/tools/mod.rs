@@ -1,6 +1,7 @@
 //! What the subcommands other than `serve` do, and the Kafka client that they share.
 
 pub mod acl;
+pub mod backup;
 pub mod bench;
 pub mod check;
 pub mod client;
@@ -13,6 +14,7 @@ pub mod inspect;
 pub mod interrupt;
 pub mod key;
 pub mod lists;
+pub mod mirror;
 pub mod output;
 pub mod placement;
 pub mod position;

@@ -16,6 +16,9 @@ pub struct ClusterSettings {
     /// This node's id, which its data directory keeps for good
     #[arg(long, value_name = "ID", default_value = "1", value_parser = parse_node_id)]
     pub node_id: NodeId,
+    /// Where this node stands, such as its rack or zone. The replicas of a new partition are spread over racks
+    #[arg(long, value_name = "NAME", value_parser = parse_rack)]
+    pub rack: Option<String>,
     /// The nodes of the cluster, this one included, as ID@HOST:PORT. Repeat it, or part several with commas [default: a single node]
     #[arg(long, value_name = "NODE", value_parser = list_of(parse_peer))]
     peers: Vec<List<(NodeId, Endpoint)>>,
@@ -37,6 +40,14 @@ pub struct ClusterSettings {
     /// The most that this node sends each second to replicas that are new or far behind
     #[arg(long, value_name = "SIZE", default_value = "100MiB", value_parser = parse_rate)]
     catch_up_rate: u64,
+}
+
+fn parse_rack(text: &str) -> Result<String, String> {
+    let name = text.trim();
+    match (1..=255).contains(&name.len()) && !name.contains(char::is_control) {
+        true => Ok(name.to_owned()),
+        false => Err("write a name of up to 255 bytes, such as eu-west-1a".into()),
+    }
 }
 
 impl ClusterSettings {

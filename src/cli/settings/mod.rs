@@ -122,6 +122,7 @@ impl Settings {
             listeners,
             limits: self.limits.resolve(),
             node_id: self.cluster.node_id,
+            rack: self.cluster.rack.clone(),
             cluster: self.cluster.resolve()?,
         })
     }

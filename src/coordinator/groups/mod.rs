@@ -9,6 +9,7 @@ mod metrics;
 pub mod modern;
 mod offsets;
 mod records;
+mod restored;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ pub use classic::Description;
 pub use coordinator::{Beat, GroupCoordinator, Listing, Position, Taken};
 pub use member::{Identity, Join, Joined, MemberSummary, Profile, Protocol, Sync, Synced};
 pub use offsets::Commit;
+pub use restored::RestoredOffsets;
 pub use table::CommitRequest;
 
 use crate::coordinator::Host;

@@ -175,6 +175,31 @@ impl TransactionCoordinator {
         self.serve(self.known(id)?, work).await
     }
 
+    /// As [`Self::end`]. Gives the producer's id and epoch for its next transaction.
+    pub async fn end_epoch(
+        self: &Rc<Self>,
+        id: &str,
+        producer: Producer,
+        commit: bool,
+    ) -> Result<Producer, TransactionError> {
+        let work = async move |this: &Self, slot: &Slot| {
+            match slot.get()?.end_epoch(producer, commit, this.now_ms())? {
+                Some(decided) if decided.phase == (Phase::Ending { commit }) => {
+                    this.decide(slot, decided).await?
+                }
+                Some(ended) => this.store(slot, Some(ended)).await?,
+                None => {}
+            }
+            if slot.get()?.has_used_up_epochs() {
+                let id = this.cluster.new_producer_id().await;
+                let id = id.map_err(|_| CoordinatorError::Unavailable)?;
+                this.store(slot, Some(slot.get()?.renumbered(id))).await?;
+            }
+            Ok(slot.get()?.producer)
+        };
+        self.serve(self.known(id)?, work).await
+    }
+
     pub fn describe(&self, id: &str) -> Result<Transaction, TransactionError> {
         let state = self.known(id).and_then(|slot| slot.get());
         state.map_err(|_| TransactionError::UnknownId)

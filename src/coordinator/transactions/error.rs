@@ -21,6 +21,8 @@ pub enum TransactionError {
     Busy,
     #[error("No transaction is open, or it has ended the other way")]
     WrongPhase,
+    #[error("The transaction has been aborted, as when it times out; abort it, and begin another")]
+    Aborted,
     /// A partition that was added will not take the producer's writes.
     #[error(transparent)]
     Partition(StepError),
@@ -38,6 +40,7 @@ impl From<TransactionError> for ApiError {
             WrongProducer => ErrorCode::InvalidProducerIdMapping,
             Fenced => ErrorCode::ProducerFenced,
             Busy | Partition(StepError::Unavailable(_)) => ErrorCode::ConcurrentTransactions,
+            Aborted => ErrorCode::TransactionAbortable,
             WrongPhase => ErrorCode::InvalidTxnState,
             Partition(StepError::StaleProducer) => ErrorCode::InvalidProducerEpoch,
             Partition(StepError::StaleCoordinator) => ErrorCode::NotCoordinator,

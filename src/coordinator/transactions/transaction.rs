@@ -166,6 +166,49 @@ impl Transaction {
         }
     }
 
+    /// As [`Self::end`], under KIP-890: the outcome is written in the next epoch, so that nothing
+    /// which the producer sent before can get into its next transaction.
+    pub fn end_epoch(
+        &self,
+        producer: Producer,
+        commit: bool,
+        now_ms: i64,
+    ) -> Result<Option<Self>, TransactionError> {
+        if self.predecessor == Some(producer) {
+            return match self.phase {
+                Phase::Ended { commit: outcome } if outcome == commit => Ok(None),
+                Phase::Ending { .. } => Err(TransactionError::Busy),
+                Phase::Ended { commit: false } => Err(TransactionError::Aborted),
+                Phase::Ended { commit: true } => Err(TransactionError::WrongPhase),
+                Phase::Empty | Phase::Ongoing => Err(TransactionError::Fenced),
+            };
+        }
+        self.check(producer)?;
+        let phase = match self.phase {
+            Phase::Ongoing => Phase::Ending { commit },
+            Phase::Ending { .. } => return Err(TransactionError::Busy),
+            _ if commit => return Err(TransactionError::WrongPhase),
+            // A write may be on its way that would yet begin the transaction.
+            _ => Phase::Ended { commit },
+        };
+        Ok(Some(Self {
+            phase,
+            ..self.fenced(Some(producer), now_ms)
+        }))
+    }
+
+    pub fn has_used_up_epochs(&self) -> bool {
+        self.producer.epoch > LAST_EPOCH
+    }
+
+    /// An ended transaction under a new producer id.
+    pub fn renumbered(&self, id: i64) -> Self {
+        Self {
+            producer: Producer { id, epoch: 0 },
+            ..self.clone()
+        }
+    }
+
     /// Every partition has the outcome.
     pub fn finished(&self, commit: bool, now_ms: i64) -> Self {
         let mut next = self.moved_to(Phase::Ended { commit }, now_ms);

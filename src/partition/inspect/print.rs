@@ -26,7 +26,7 @@ impl Inspection {
         let header = &frame.header;
         let (index, epoch, time) = (header.index, header.term, header.append_time_ms);
         write!(out, "  entry {index} epoch={epoch} time={time}: ")?;
-        let (batch, Head { markers, ttls }) = match Entry::decode(frame) {
+        let (batch, Head { markers, ttls, .. }) = match Entry::decode(frame) {
             Ok(Entry::Batch(batch, head)) => (batch, head),
             Ok(Entry::Command(command)) => return Ok(writeln!(out, "{command}")?),
             Ok(Entry::Members(members)) => {
@@ -35,6 +35,13 @@ impl Inspection {
                 return Ok(writeln!(out, "voters {voters:?}, learners {learners:?}")?);
             }
             Ok(Entry::Empty) => return Ok(writeln!(out, "empty")?),
+            Ok(Entry::Gap(_)) => {
+                return Ok(writeln!(
+                    out,
+                    "{} offset(s) without a record, from a mirror",
+                    header.offset_count
+                )?);
+            }
             Ok(Entry::Lost) => {
                 return Ok(writeln!(
                     out,

@@ -121,10 +121,14 @@ impl Evidence {
         if header.end_offset() <= offset || self.cause.is_some() {
             return Ok(());
         }
-        let (batch, Head { markers, ttls }) = match Entry::decode(frame).map_err(unreadable)? {
+        let (batch, Head { markers, ttls, .. }) = match Entry::decode(frame).map_err(unreadable)? {
             Entry::Batch(batch, head) => (batch, head),
             Entry::Command(command) if covers(&command, offset) => {
                 self.cause = Some(format!("{command} (entry {})", header.index));
+                return Ok(());
+            }
+            Entry::Gap(_) if is_own => {
+                self.cause = Some("the source of a mirror, which had no record there".into());
                 return Ok(());
             }
             Entry::Lost if is_own => {

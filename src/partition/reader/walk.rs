@@ -92,12 +92,17 @@ pub struct Needed<'a> {
     /// The entries after the start, up to and with the end.
     unsettled: Range<LogIndex>,
     frames: Frames,
+    /// Whether it goes ahead whatever producers do.
+    is_urgent: bool,
 }
 
 impl Needed<'_> {
     pub async fn next(&mut self) -> Result<Option<Frame>, StorageError> {
         let reader = self.settled.reader;
-        while let Some(frame) = self.settled.next_in_background().await? {
+        while let Some(frame) = match self.is_urgent {
+            true => self.settled.next_paced().await?,
+            false => self.settled.next_in_background().await?,
+        } {
             if reader.verdict(&frame) == Verdict::AsStored {
                 return Ok(Some(frame.into()));
             }
@@ -131,7 +136,32 @@ impl Reader {
             settled: self.walk(start.offset..end.offset.min(settled.offset), usize::MAX),
             unsettled: start.index.max(settled.index)..end.index,
             frames: Frames::default(),
+            is_urgent: false,
         }
+    }
+
+    /// Gives `take` the needed frames after `position`, until the sizes that it returns come to
+    /// `room_bytes`. Says whether it reached the last entry applied.
+    pub async fn gather_needed(
+        &self,
+        position: &mut Position,
+        (mut room_bytes, is_urgent): (usize, bool),
+        mut take: impl FnMut(Frame) -> usize,
+    ) -> Result<bool, StorageError> {
+        let end = self.state().applied;
+        let mut needed = Needed {
+            is_urgent,
+            ..self.needed(*position..end)
+        };
+        while room_bytes > 0 {
+            let Some(frame) = needed.next().await? else {
+                *position = end;
+                return Ok(true);
+            };
+            *position = Position::after(&frame.header);
+            room_bytes = room_bytes.saturating_sub(take(frame));
+        }
+        Ok(false)
     }
 
     /// A key index that is made again needs them.

@@ -7,6 +7,7 @@
 mod conditions;
 mod in_flight;
 mod line;
+mod place;
 mod produce;
 mod ticket;
 mod transactions;

@@ -191,8 +191,18 @@ impl Sequencer {
 
     /// The reserve is for what frees space, and for the broker's own state.
     fn check_room(&self, prepared: &Prepared) -> Result<(), WriteError> {
-        let (core, size) = (&self.core, prepared.stored_bytes());
-        let may_free = !prepared.markers().is_empty() && size <= RESERVE_BATCH_BYTES;
+        let (markers, size) = (prepared.markers(), prepared.stored_bytes());
+        let may_free = !markers.is_empty() && size <= RESERVE_BATCH_BYTES;
+        self.check_room_for(size, may_free, markers.iter().any(Marker::is_purge))
+    }
+
+    pub(super) fn check_room_for(
+        &self,
+        size: usize,
+        may_free: bool,
+        is_purge: bool,
+    ) -> Result<(), WriteError> {
+        let core = &self.core;
         let (free_bytes, reserve) = (core.shared.store.free_bytes(), core.shared.min_free_bytes);
         let needed = match () {
             () if core.is_internal => 0,
@@ -203,10 +213,7 @@ impl Sequencer {
             let name = core.name.clone();
             return Err(WriteError::DiskFull { name, free_bytes });
         }
-        if self.keys.is_state_too_large()
-            && !core.is_internal
-            && !prepared.markers().iter().any(Marker::is_purge)
-        {
+        if self.keys.is_state_too_large() && !core.is_internal && !is_purge {
             return Err(WriteError::StateTooLarge(core.name.clone()));
         }
         Ok(())

@@ -29,8 +29,8 @@ const BYTES_PER_RECORD: usize = 256;
 /// What is done with the records of a batch.
 #[derive(Clone, Copy)]
 enum Task<'a> {
-    /// They are committed and new, and have these markers.
-    Settle(&'a [Marker]),
+    /// They are committed and new, and came with this.
+    Settle(&'a Head),
     /// The live ones below this offset enter a new index.
     Rebuild(Offset),
     ListAborted,
@@ -61,8 +61,8 @@ impl Settler {
         pacer: &mut Pacer,
     ) -> Result<(), StorageError> {
         let must_rebuild = match entry {
-            Entry::Batch(batch, Head { markers, ttls }) => {
-                Box::pin(self.settle_batch(frame, batch, markers, pacer)).await?;
+            Entry::Batch(batch, head @ Head { markers, ttls, .. }) => {
+                Box::pin(self.settle_batch(frame, batch, head, pacer)).await?;
                 if !ttls.is_empty() {
                     Box::pin(self.enter_ttls(frame, ttls, pacer)).await?;
                 }
@@ -70,7 +70,7 @@ impl Settler {
                 false
             }
             Entry::Command(command) => self.state.borrow_mut().settle_command(command),
-            Entry::Members(_) | Entry::Empty | Entry::Lost => false,
+            Entry::Members(_) | Entry::Empty | Entry::Lost | Entry::Gap(_) => false,
         };
         if must_rebuild {
             Box::pin(self.rebuild_key_index()).await?;
@@ -85,10 +85,10 @@ impl Settler {
         &self,
         frame: &FrameHeader,
         batch: &Batch,
-        markers: &[Marker],
+        head: &Head,
         pacer: &mut Pacer,
     ) -> Result<(), StorageError> {
-        let mut task = Task::Settle(markers);
+        let (markers, mut task) = (&head.markers, Task::Settle(head));
         if !self.state.borrow().is_committed_data(&batch.header) {
             if !self.state.borrow_mut().settle_other(frame, &batch.header) {
                 return Ok(());
@@ -181,9 +181,12 @@ impl Settler {
                     state.may_list_aborted()
                 };
                 match task {
-                    Task::Settle(markers) => {
+                    Task::Settle(head) => {
                         let batch = (frame.base_offset, frame.append_time_ms);
-                        let run = Settling::new(batch, &keyed, markers, with_aborted);
+                        let mut run = Settling::new(batch, &keyed, &head.markers, with_aborted);
+                        if head.placed.is_some() {
+                            run = run.without_dropping();
+                        }
                         shown = shown.max(self.fold(run, pacer).await?);
                     }
                     Task::Rebuild(end) => {

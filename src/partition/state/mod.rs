@@ -15,7 +15,7 @@ pub use self::producers::{ProducerState, ProducerSummary, Step};
 pub use self::transactions::Position;
 use self::transactions::Transactions;
 use super::entry::{Command, Entry, Head};
-use crate::lifetime::{DigestSeed, Lifetimes, Marker, Rules, Tick};
+use crate::lifetime::{DigestSeed, Lifetimes, Marker, OffsetSet, Rules, Tick};
 use crate::model::{FormatLevel, LogIndex, Offset};
 use crate::record::{self, Batch, BatchError, BatchHeader};
 use crate::replication::Members;
@@ -133,6 +133,14 @@ impl State {
             Entry::Command(command) => self.apply_command(frame, command),
             Entry::Members(members) => self.members = Some(members.clone()),
             Entry::Lost => self.lifetimes.end_lost(frame.offsets()),
+            &Entry::Gap(source) => {
+                let mut gap = OffsetSet::default();
+                gap.insert_range(frame.offsets());
+                self.lifetimes
+                    .note_mirrored(source, &gap, frame.end_offset());
+                (self.high_watermark, self.unheld_watermark) =
+                    (frame.end_offset(), frame.end_offset());
+            }
             Entry::Empty => {}
         }
         self.applied = Position::after(frame);
@@ -143,7 +151,11 @@ impl State {
         &mut self,
         frame: &FrameHeader,
         batch: &Batch,
-        Head { markers, ttls }: &Head,
+        Head {
+            markers,
+            ttls,
+            placed,
+        }: &Head,
     ) -> Result<(), BatchError> {
         let (header, base) = (&batch.header, frame.base_offset);
         if let Some(producer) = header.producer() {
@@ -166,6 +178,10 @@ impl State {
         self.lifetimes
             .deadlines
             .note_batch(base, frame.append_time_ms);
+        if let Some((source, missing)) = placed.as_deref() {
+            self.lifetimes
+                .note_mirrored(*source, missing, frame.end_offset());
+        }
         if !ttls.is_empty() {
             self.last_to_settle = frame.index;
         }
@@ -220,6 +236,12 @@ impl State {
                 }
             }
         }
+    }
+
+    /// For a copy that is to be a single node's, whose metadata has no versions.
+    pub fn leave_cluster(&mut self) {
+        (self.members, self.rules_version) = (None, 0);
+        self.lifetimes.deadlines.forget_version();
     }
 
     /// How far the entries may be settled.

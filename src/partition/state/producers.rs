@@ -85,6 +85,10 @@ impl ProducerState {
         self.next_sequence.is_some()
     }
 
+    pub fn is_in_transaction(&self, epoch: i16) -> bool {
+        self.in_transaction && epoch == self.epoch
+    }
+
     /// Whether the step is part of what has happened already.
     pub fn is_done(&self, producer: Producer, step: Step) -> bool {
         producer.epoch == self.epoch
@@ -119,7 +123,7 @@ impl ProducerState {
                 is_stale.then_some(ProducerFault::CoordinatorFenced)
             }
             Step::Batch(batch, _) => {
-                if batch.transactional && !(self.in_transaction && epoch == self.epoch) {
+                if batch.transactional && !self.is_in_transaction(epoch) {
                     return Some(ProducerFault::NotInTransaction);
                 }
                 if self.in_transaction && !batch.transactional {

@@ -19,7 +19,7 @@ pub use self::memory::RequestMemory;
 use super::{Caller, Service, WAVE};
 use crate::cluster::{Metadata, Route, Scatter, Topic};
 use crate::lifetime::Instructions;
-use crate::model::{ApiError, ErrorCode, PartitionName};
+use crate::model::{ApiError, ErrorCode, PartitionName, TopicId};
 use crate::partition::{Partition, Prepared, Produced};
 use crate::security::Operation;
 
@@ -34,11 +34,13 @@ type Marked = (usize, PartitionName, Arc<Instructions>);
 
 pub struct ProduceOptions<'a> {
     pub transactional_id: Option<&'a str>,
+    /// Whether a transactional batch adds its partition to the transaction.
+    pub joins_transaction: bool,
     /// Why the client may not use zstd, if it may not.
     pub zstd_refusal: Option<&'static str>,
 }
 
-/// A topic that the caller may write to. Only [`Produce::topic`] makes one.
+/// A topic that the caller may write to. Only a [`Produce`] makes one.
 pub struct WritableTopic<'a>(&'a Arc<Topic>);
 
 /// The batches of one request, checked and not yet sent.
@@ -47,6 +49,8 @@ pub struct Produce<'a, M> {
     caller: &'a Caller,
     memory: &'a M,
     checker: Checker<'a, M>,
+    /// The transaction that the batches' partitions are to join.
+    joining: Option<&'a str>,
     jobs: Vec<Job>,
     marked: Vec<Marked>,
 }
@@ -70,6 +74,17 @@ impl<'a, M: RequestMemory> Produce<'a, M> {
         let topic = self
             .service
             .topic(self.caller, metadata, Operation::Write, name);
+        topic.map(WritableTopic)
+    }
+
+    pub fn topic_by_id<'m>(
+        &self,
+        metadata: &'m Metadata,
+        id: TopicId,
+    ) -> Result<WritableTopic<'m>, ApiError> {
+        let topic = self
+            .service
+            .topic_by_id(self.caller, metadata, Operation::Write, id);
         topic.map(WritableTopic)
     }
 
@@ -101,7 +116,28 @@ impl<'a, M: RequestMemory> Produce<'a, M> {
         self.jobs.push(Err(error));
     }
 
-    pub async fn send(self, timeout: Option<Duration>) -> PendingWrites {
+    async fn join_transaction(&mut self, id: &str) {
+        let write_of = |job: &Job| {
+            let (route, batch) = job.as_ref().ok().filter(|it| it.1.header().transactional)?;
+            Some((*route, batch.header().producer()?))
+        };
+        let writes = Vec::from_iter(self.jobs.iter().filter_map(write_of));
+        let outcomes = self
+            .service
+            .join_transaction(self.caller, id, &writes)
+            .await;
+        let joining = self.jobs.iter_mut().filter(|job| write_of(job).is_some());
+        for (job, outcome) in joining.zip(outcomes) {
+            if let Err(error) = outcome {
+                *job = Err(error);
+            }
+        }
+    }
+
+    pub async fn send(mut self, timeout: Option<Duration>) -> PendingWrites {
+        if let Some(id) = self.joining {
+            Box::pin(self.join_transaction(id)).await;
+        }
         let (service, mut jobs) = (self.service, self.jobs);
         let routes = Vec::from_iter(jobs.iter().map(|job| job.as_ref().ok().map(|job| job.0)));
         let mut outcomes = Vec::new();
@@ -159,6 +195,9 @@ impl Service {
             service: self,
             caller,
             memory,
+            joining: options
+                .transactional_id
+                .filter(|_| options.joins_transaction),
             checker: Checker::new(self, caller, memory, options),
             jobs: Vec::new(),
             marked: Vec::new(),

@@ -1,8 +1,10 @@
 //! What an idempotent or a transactional producer asks for.
 
 mod describe;
+mod implicit;
 mod list;
 
+pub(super) use self::implicit::RELAY;
 pub use self::list::TransactionFilter;
 use super::{Caller, Service, invalid};
 use crate::coordinator::CoordinatorError;
@@ -108,6 +110,62 @@ impl Service {
             at.end(id, producer, commit, connection).await
         });
         Ok(asked.await?)
+    }
+
+    /// As [`Self::end_transaction`], but the producer's epoch ends with it, as KIP-890 has it. Gives the next.
+    pub async fn end_epoch(
+        &self,
+        caller: &Caller,
+        who: Transactor<'_>,
+        commit: bool,
+    ) -> Result<Producer, ApiError> {
+        self.admit_transactional_id(caller, Operation::Write, who.id)?;
+        let producer = who.producer;
+        let asked = Transactions::ask(&self.shard, who.id, async move |at, id| {
+            at.end_epoch(id, producer, commit).await
+        });
+        Ok(asked.await?)
+    }
+
+    /// Aborts a producer's transaction in some partitions that this node leads, behind its coordinator's back.
+    pub async fn force_abort<'a>(
+        &self,
+        caller: &Caller,
+        (producer, coordinator_epoch): (Producer, i32),
+        partitions: impl Iterator<Item = (&'a str, i32)>,
+    ) -> Vec<Result<(), ApiError>> {
+        let allowed = match self.may(caller, Operation::ClusterAction, Resource::Cluster) {
+            true => Ok(()),
+            false => self.authorize(caller, Operation::Alter, Resource::Cluster),
+        };
+        let (metadata, partitions) = (self.cluster.metadata(), caller.collect(partitions).await);
+        let jobs = partitions.iter().map(|&(name, index)| {
+            allowed.clone()?;
+            Ok((
+                self.cluster.route(metadata.topic(name)?, index)?,
+                (producer, coordinator_epoch),
+            ))
+        });
+        let outcomes = self
+            .scatter(caller, jobs, |partition, (producer, epoch)| async move {
+                // An abort for a producer that is unknown here would only make it known.
+                if partition.knows_producer(producer.id)? {
+                    partition.end_transaction(producer, false, epoch).await?;
+                }
+                Ok(())
+            })
+            .await;
+        for ((name, index), _) in partitions.iter().zip(&outcomes).filter(|it| it.1.is_ok()) {
+            let detail = format!("producer {} epoch {}", producer.id, producer.epoch);
+            self.audit_change(
+                caller,
+                "abort_transaction",
+                format!("{name}-{index}"),
+                detail,
+            );
+            caller.pace().await;
+        }
+        outcomes
     }
 
     async fn add(&self, who: Transactor<'_>, keys: Vec<PartitionKey>) -> Result<(), ApiError> {

@@ -28,6 +28,8 @@ pub struct Settings {
 #[derive(Clone, Debug)]
 pub struct TopicLayout {
     pub name: String,
+    /// Nil on a broker whose topics have none.
+    pub id: uuid::Uuid,
     pub internal: bool,
     /// By index.
     pub partitions: Vec<PartitionLayout>,
@@ -211,6 +213,7 @@ impl Client {
             });
             let layout = TopicLayout {
                 name: name.clone(),
+                id: topic.topic_id,
                 internal: topic.is_internal,
                 partitions: partitions.collect(),
             };

@@ -8,6 +8,7 @@ mod connection;
 mod groups;
 pub mod load;
 mod membership;
+mod moving;
 mod own;
 mod produce;
 mod reader;

@@ -1,6 +1,7 @@
 //! The flags of the commands that are clients of a broker.
 
 mod properties;
+mod source;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,6 +13,8 @@ use super::client::{self, Client, ClientError, Credentials, Mechanism, Settings,
 use super::lists::{List, all, list_of};
 use super::units::{parse_duration, plain_config};
 use crate::model::{ErrorCode, TextFile};
+
+pub use source::Source;
 
 const BOOTSTRAP_VARIABLE: &str = "KAFKA_BOOTSTRAP";
 
@@ -79,6 +82,10 @@ struct Names {
 }
 
 impl Connect {
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
     pub fn names_broker(&self) -> bool {
         !self.bootstrap.is_empty() || self.command_config.is_some()
     }

@@ -80,6 +80,7 @@ pub async fn metadata(
             .with_node_id(BrokerId(node.0))
             .with_host(endpoint.host.into())
             .with_port(endpoint.port.into())
+            .with_rack(context.cluster().rack_of(node).map(Into::into))
     });
     let operations = cluster_operations(context, request.include_cluster_authorized_operations);
     let response = MetadataResponse::default()
@@ -188,6 +189,7 @@ pub async fn describe_cluster(
             .with_broker_id(BrokerId(node.0))
             .with_host(endpoint.host.into())
             .with_port(endpoint.port.into())
+            .with_rack(context.cluster().rack_of(node).map(Into::into))
     });
     let operations = cluster_operations(context, request.include_cluster_authorized_operations);
     response

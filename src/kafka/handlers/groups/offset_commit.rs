@@ -117,7 +117,16 @@ pub async fn txn_offset_commit(
         });
         (topic.name.as_str(), rows)
     });
-    let mut outcomes = commit(context, committer, topics).await;
+    let service = context.service();
+    let mut joined = Ok(());
+    if context.version >= 5 && service.has_transactions_v2() {
+        let transaction = (&**request.transactional_id, producer);
+        joined = service
+            .join_with_offsets(&context.caller, transaction, &request.group_id)
+            .await;
+    }
+    let committed = commit(context, committer, topics.filter(|_| joined.is_ok())).await;
+    let mut outcomes = committed.chain(std::iter::repeat(joined));
     let mut topics = Vec::new();
     for topic in &request.topics {
         let partitions = topic.partitions.iter().zip(&mut outcomes);

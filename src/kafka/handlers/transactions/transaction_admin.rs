@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use crate::model::Producer;
+use crate::service::invalid;
 use kafka_protocol::messages::describe_producers_response::{
     PartitionResponse, ProducerState, TopicResponse,
 };
@@ -10,10 +12,13 @@ use kafka_protocol::messages::describe_transactions_response::{
     TopicData, TransactionState as Described,
 };
 use kafka_protocol::messages::list_transactions_response::TransactionState as Listed;
+use kafka_protocol::messages::write_txn_markers_response::{
+    WritableTxnMarkerPartitionResult, WritableTxnMarkerResult, WritableTxnMarkerTopicResult,
+};
 use kafka_protocol::messages::{
     DescribeProducersRequest, DescribeProducersResponse, DescribeTransactionsRequest,
     DescribeTransactionsResponse, ListTransactionsRequest, ListTransactionsResponse, TopicName,
-    TransactionalId,
+    TransactionalId, WriteTxnMarkersRequest, WriteTxnMarkersResponse,
 };
 
 use crate::coordinator::transactions::{Listing, Phase, Transaction};
@@ -144,4 +149,56 @@ fn producer_state(summary: &ProducerSummary) -> ProducerState {
         .with_last_timestamp(summary.last_timestamp)
         .with_coordinator_epoch(summary.coordinator_epoch)
         .with_current_txn_start_offset(summary.transaction_start.map_or(-1, |offset| offset.0))
+}
+
+/// `kafka-transactions.sh abort` sends it. Only a coordinator may commit, and those have their own way.
+pub async fn write_txn_markers(
+    context: &Context,
+    request: WriteTxnMarkersRequest,
+) -> WriteTxnMarkersResponse {
+    let mut results = Vec::new();
+    for marker in &request.markers {
+        let producer = Producer {
+            id: marker.producer_id.0,
+            epoch: marker.producer_epoch,
+        };
+        let aborted = marker.topics.iter().filter(|_| !marker.transaction_result);
+        let partitions = aborted.flat_map(|it| {
+            it.partition_indexes
+                .iter()
+                .map(|&index| (it.name.as_str(), index))
+        });
+        let service = context.service();
+        let outcomes = service
+            .force_abort(
+                &context.caller,
+                (producer, marker.coordinator_epoch),
+                partitions,
+            )
+            .await;
+        let refused = std::iter::repeat(Err(invalid(
+            "Only a transaction's coordinator can commit it",
+        )));
+        let (mut outcomes, mut topics) = (outcomes.into_iter().chain(refused), Vec::new());
+        for topic in &marker.topics {
+            let partitions =
+                topic
+                    .partition_indexes
+                    .iter()
+                    .zip(&mut outcomes)
+                    .map(|(&index, outcome)| {
+                        WritableTxnMarkerPartitionResult::default()
+                            .with_partition_index(index)
+                            .with_error_code(context.status(&outcome).0)
+                    });
+            let result = WritableTxnMarkerTopicResult::default().with_name(topic.name.clone());
+            topics.push(result.with_partitions(context.collect(partitions).await));
+        }
+        results.push(
+            WritableTxnMarkerResult::default()
+                .with_producer_id(marker.producer_id)
+                .with_topics(topics),
+        );
+    }
+    WriteTxnMarkersResponse::default().with_markers(results)
 }

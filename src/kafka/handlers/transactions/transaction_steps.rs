@@ -112,6 +112,13 @@ pub async fn end_txn(context: &Context, request: EndTxnRequest) -> EndTxnRespons
     let producer = (request.producer_id, request.producer_epoch);
     let who = transactor(context, &request.transactional_id, producer);
     let (service, commit) = (context.service(), request.committed);
-    let outcome = service.end_transaction(&context.caller, who, commit).await;
-    EndTxnResponse::default().with_error_code(code(context, 2, refusal(&outcome)))
+    let outcome = match context.version {
+        ..5 => (service.end_transaction(&context.caller, who, commit).await).map(|()| NO_PRODUCER),
+        _ => service.end_epoch(&context.caller, who, commit).await,
+    };
+    let response = EndTxnResponse::default().with_error_code(code(context, 2, refusal(&outcome)));
+    let next = outcome.unwrap_or(NO_PRODUCER);
+    response
+        .with_producer_id(next.id.into())
+        .with_producer_epoch(next.epoch)
 }

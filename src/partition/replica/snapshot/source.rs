@@ -157,29 +157,27 @@ impl SnapshotSource {
         &self,
         cursor: &mut Cursor,
         frames: &mut Vec<Frame>,
-        mut room_bytes: usize,
+        room_bytes: usize,
     ) -> Result<bool, StorageError> {
-        let start = Position {
+        let mut position = Position {
             index: cursor.index,
             offset: cursor.offset,
         };
-        let end = self.reader.state().applied;
-        let mut needed = self.reader.needed(start..end);
-        while room_bytes > 0 {
-            let Some(frame) = needed.next().await? else {
-                (cursor.index, cursor.offset) = (end.index, end.offset);
-                return Ok(true);
-            };
-            (cursor.index, cursor.offset) = (frame.header.index, frame.header.end_offset());
-            room_bytes = room_bytes.saturating_sub(cost(&frame));
+        let take = |frame: Frame| {
             // A slice would keep the whole read alive, with all the ended records around it.
             frames.push(Frame {
                 header: frame.header,
                 head: Bytes::copy_from_slice(&frame.head),
                 body: Bytes::copy_from_slice(&frame.body),
             });
-        }
-        Ok(false)
+            cost(&frame)
+        };
+        let is_all = self
+            .reader
+            .gather_needed(&mut position, (room_bytes, false), take)
+            .await?;
+        (cursor.index, cursor.offset) = (position.index, position.offset);
+        Ok(is_all)
     }
 
     /// Holds sweeps back until the follower has the entries after its last part, or has had its time.

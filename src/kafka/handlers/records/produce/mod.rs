@@ -11,11 +11,13 @@ use kafka_protocol::messages::produce_response::{
 };
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse, TopicName};
 
+use uuid::Uuid;
+
 use crate::kafka::server::memory::{MemoryPermit, OversizePermit};
 use crate::kafka::server::response_writer::Answer;
 use crate::kafka::server::transport::Close;
 use crate::kafka::{Context, text};
-use crate::model::{ApiError, ErrorCode, Excerpt, QuotaKind};
+use crate::model::{ApiError, ErrorCode, Excerpt, QuotaKind, TopicId};
 use crate::partition::{Produced, Sent};
 use crate::record::BatchHeader;
 use crate::service::{ProduceOptions, RequestMemory};
@@ -24,7 +26,7 @@ use crate::service::{ProduceOptions, RequestMemory};
 const LEAST_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The topics of a request and their partitions, which the response repeats.
-type Shape = Vec<(TopicName, Vec<i32>)>;
+type Shape = Vec<(TopicName, Uuid, Vec<i32>)>;
 
 /// Checks the request and sends its batches on their way, so that the next request may follow.
 pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
@@ -36,6 +38,7 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
     let request: ProduceRequest = context.decode(body, context.version).await?;
     let options = ProduceOptions {
         transactional_id: request.transactional_id.as_ref().map(|id| id.as_str()),
+        joins_transaction: context.version >= 12 && context.service().has_transactions_v2(),
         zstd_refusal: (context.version < 7).then_some("zstd needs Produce v7 or later"),
     };
     let mut produce = context
@@ -43,12 +46,19 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
         .produce(&context.caller, &context, options);
     let metadata = context.cluster().metadata();
     let (mut shape, mut sent) = (Shape::new(), Vec::new());
-    for topic_data in request.topic_data {
-        let topic =
-            check_acks(request.acks).and_then(|()| produce.topic(&metadata, &topic_data.name));
+    for mut topic_data in request.topic_data {
+        let id = TopicId(topic_data.topic_id);
+        let topic = check_acks(request.acks).and_then(|()| match context.version {
+            ..13 => produce.topic(&metadata, &topic_data.name),
+            _ => produce.topic_by_id(&metadata, id),
+        });
+        if context.version >= 13 {
+            let known = metadata.topic_by_id(id);
+            topic_data.name.0 = known.map_or_else(|_| id.to_string().into(), |it| text(&it.name));
+        }
         let indexes = topic_data.partition_data.iter().map(|data| data.index);
         // A copy, so that the request's buffer is freed as soon as its batches are in their logs.
-        shape.push((TopicName(text(&topic_data.name)), indexes.collect()));
+        shape.push((TopicName(text(&topic_data.name)), id.0, indexes.collect()));
         for data in topic_data.partition_data {
             let batch = data.records.unwrap_or_default();
             let noted = note_sent(&context, (&topic_data.name, data.index), &batch);
@@ -147,7 +157,7 @@ fn respond(
     shape: Shape,
     mut outcomes: impl Iterator<Item = Result<Produced, ApiError>>,
 ) -> ProduceResponse {
-    let topics = shape.into_iter().map(|(name, indexes)| {
+    let topics = shape.into_iter().map(|(name, id, indexes)| {
         let partitions = indexes.into_iter().zip(&mut outcomes);
         let partitions = partitions.map(|(index, outcome)| match outcome {
             Ok(produced) => PartitionProduceResponse::default()
@@ -157,9 +167,11 @@ fn respond(
                 .with_log_start_offset(produced.log_start.0),
             Err(error) => refusal(context, &name, index, error),
         });
-        TopicProduceResponse::default()
-            .with_partition_responses(partitions.collect())
-            .with_name(name)
+        let topic = TopicProduceResponse::default().with_partition_responses(partitions.collect());
+        match context.version {
+            ..13 => topic.with_name(name),
+            _ => topic.with_topic_id(id),
+        }
     });
     ProduceResponse::default().with_responses(topics.collect())
 }
