@@ -11,7 +11,7 @@ use std::time::Duration;
 use raft::{Raft, StateRole};
 
 use super::group::{Core, Group};
-use super::raft_id;
+use super::{Members, raft_id};
 use crate::model::{LogIndex, NodeId};
 use crate::runtime::{AsyncMutex, Budget, Reservation, Scheduler, Signal, within};
 use crate::storage::{Frames, Seek};
@@ -162,6 +162,7 @@ impl Group {
 
     /// Reads from disk what a lagging follower needs next.
     pub(super) fn fetch_wanted(self: &Rc<Self>, core: &mut Core) {
+        core.raft.mut_store().throttled_through = core.learners_backlog_end();
         let Some(first) = core.raft.store().wanted.take() else {
             return;
         };
@@ -207,6 +208,19 @@ impl Core {
         let lead = self.lead.as_ref();
         let end = lead.and_then(|lead| lead.followers.get(&follower)?.backlog_end);
         end.is_none_or(|end| index.0 <= end)
+    }
+
+    /// The last entry that every voter has, and that is in the backlog of every learner.
+    fn learners_backlog_end(&self) -> LogIndex {
+        let Members {
+            voters, learners, ..
+        } = &self.members;
+        let Some(lead) = self.lead.as_ref().filter(|_| !learners.is_empty()) else {
+            return LogIndex(0);
+        };
+        let ends = (learners.iter()).filter_map(|node| lead.followers.get(node)?.backlog_end);
+        let held = voters.iter().map(|&node| self.matched(node));
+        LogIndex(ends.chain(held).min().unwrap_or(0))
     }
 
     fn next_index(&self, node: NodeId) -> Option<u64> {

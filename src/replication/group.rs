@@ -102,6 +102,7 @@ impl Group {
             initial: RaftState::new(hard_state, members.conf_state()),
             unwritten: Unwritten::default(),
             fetched: Frames::default(),
+            throttled_through: LogIndex(0),
             wanted: Cell::new(None),
             behind: RefCell::default(),
         };

@@ -20,6 +20,8 @@ pub struct RaftStore {
     pub unwritten: Unwritten,
     /// Just read from disk for a follower, whatever the cache has made of them.
     pub fetched: Frames,
+    /// Only learners lack the entries up to this one. They get none from the cache, so that the rate holds.
+    pub throttled_through: LogIndex,
     /// The lowest entry that a follower needs from disk.
     pub wanted: Cell<Option<LogIndex>>,
     /// Followers whose next entry has been swept.
@@ -102,6 +104,7 @@ impl RaftStore {
         }
         let frames = match self.fetched.headers().any(|frame| frame.index == first) {
             true => self.fetched.clone(),
+            false if first <= self.throttled_through => return None,
             false => self.log.cached(Seek::Index(first))?,
         };
         let frames = frames.skip_while(move |frame| frame.header.index < first);

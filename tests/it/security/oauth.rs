@@ -114,6 +114,7 @@ fn a_token_logs_its_user_in_until_it_expires_or_its_key_is_withdrawn() {
     log_in(&mut secured.stranger(), &token(&pki, "new", "kafka", 3600)).unwrap();
     assert!(!secured.broker.log().contains(&old[old.len() - 20..]));
     secured.broker.kill();
+    (secured.broker.flags).retain(|flag| !flag.starts_with("--bootstrap"));
     let refusal = secured.broker.command().output().unwrap();
     assert!(String::from_utf8_lossy(&refusal.stderr).contains("cannot use the key set"));
 }
