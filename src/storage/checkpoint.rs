@@ -128,6 +128,8 @@ impl Log {
             for segment in some {
                 segment.remove_retired_files(&self.store).await?;
             }
+            // An erasure is reported once they are gone, so no power cut may bring them back.
+            self.store.sync_dir(&self.dir).await?;
             let gone = FxHashSet::from_iter(some.iter().map(Rc::as_ptr));
             let retired = &mut self.state.borrow_mut().retired;
             retired.retain(|other| !gone.contains(&Rc::as_ptr(other)));
