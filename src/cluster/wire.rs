@@ -200,6 +200,40 @@ mod tests {
     }
 
     #[test]
+    fn calls_of_the_second_format_keep_their_bytes() {
+        let query = KeyQuery {
+            key: b"k".into(),
+            from: Offset(1),
+            last: Some(3),
+            max_records: 4,
+            max_bytes: 5,
+        };
+        let (key, batch, timeout_ms) = (b"k".into(), b"b".into(), 9);
+        for (call, hex) in [
+            (PartitionCall::Ping, "00"),
+            (PartitionCall::ReadKey(query), "01 016b 02 0103 04 05"),
+            (PartitionCall::ForgetKey { key, timeout_ms }, "02 016b 09"),
+            (PartitionCall::Erase { below: Offset(2) }, "03 04"),
+            (PartitionCall::HasErased(LogIndex(2)), "04 02"),
+            (PartitionCall::Append { batch, timeout_ms }, "05 0162 09"),
+            (PartitionCall::DryRun(TopicConfig::new()), "06 00"),
+            (PartitionCall::Explain(Offset(2)), "07 04"),
+            (PartitionCall::LogEnd, "08"),
+        ] {
+            assert_golden(&Request::Partition(KEY, call), &format!("0a KEY {hex}"));
+        }
+        let joining = Joining {
+            id: "t".into(),
+            producer: Producer { id: 7, epoch: 1 },
+            partitions: vec![KEY],
+            seen_in: Offset(3),
+        };
+        assert_golden(&Request::Group(vec![1]), "09 0101");
+        assert_golden(&Request::HasOriginals(KEY.topic), "0b UUID");
+        assert_golden(&Request::Join(joining), "0c 0174 0e02 01 KEY 06");
+    }
+
+    #[test]
     fn replies_keep_their_bytes() {
         let lead = Leadership {
             epoch: LeaderEpoch(4),

@@ -5,11 +5,15 @@
 pub mod benches;
 pub(super) mod disk;
 pub(super) mod in_memory;
+mod placed;
+mod posted;
 mod produced;
 mod requests;
 pub(super) mod stored;
 
-pub use produced::{BATCH, MARKERS, RULES};
+pub use placed::PLACED;
+pub use posted::POSTED;
+pub use produced::{BATCH, MARKERS, RULES, TIMES};
 #[cfg(feature = "internals")]
 pub use requests::request;
 pub use stored::{CHECKPOINT, ENVELOPE, FRAMES};
@@ -61,6 +65,21 @@ mod tests {
     #[test]
     fn a_changed_rule_is_refused_or_keeps_what_it_says() {
         exercise(RULES, 3000);
+    }
+
+    #[test]
+    fn a_changed_time_to_live_is_refused_or_reads_back() {
+        exercise(TIMES, 3000);
+    }
+
+    #[test]
+    fn a_changed_http_request_is_refused_or_reads_back() {
+        exercise(POSTED, 3000);
+    }
+
+    #[test]
+    fn a_changed_placement_is_refused_or_stays_in_its_offsets() {
+        exercise(PLACED, 3000);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use super::Target;
 use crate::lifetime::{
     DigestSeed, Horizon, Lifetimes, Marker, Need, Rules, Settling, is_marker_header,
 };
-use crate::model::{Codec, Keep, LogConfig, Offset, PartitionName, TopicConfig};
+use crate::model::{Codec, Keep, LogConfig, Offset, PartitionName, Period, TopicConfig, TtlRules};
 use crate::partition::{BatchValidator, Prepared, prepare};
 use crate::record::{Batch, BatchBuilder, BatchHeader, Edit, Record};
 use crate::storage::blob;
@@ -36,6 +36,7 @@ pub const MARKERS: Target = Target {
             &b"whittle.purge.before=t-0@7"[..],
             b"whittle.purge.key.before= \"SELF\"\nwhittle.purge.key.keep=2",
             b"whittle.delete=t-0@3,5-9, 12-self\nother=x",
+            b"whittle.expect.key.last=t-0@18\nwhittle.expect.last=none\nwhittle.ttl=15m",
             b"Whittle.Purge.Before=\0\0\0\0\0\0\0\x05",
         ];
         samples.map(Vec::from).into()
@@ -49,10 +50,20 @@ pub const RULES: Target = Target {
         let rules = [
             "first\nkey",
             "2\nheader:type",
+            "A:first/10m,*:first/500\nkey,header:type",
             "[A:2, \"B\":first, a:b:all, *:1]\n[key, header:type]",
         ];
         let records = "k=A\nk=A\nj=B\nk=A\nj=B\nk=a:b\nk=a:b\nk=C\nk=C";
         rules.map(|it| format!("{it}\n{records}").into()).into()
+    },
+};
+
+/// A line for `whittle.ttl`, and one for `whittle.keep.by`.
+pub const TIMES: Target = Target {
+    run: |input| times(input).is_some(),
+    samples: || {
+        let samples = ["30d\n", "Beat:1h, \"Paid\":never,*:500 ms\nheader:type"];
+        samples.map(Vec::from).into()
     },
 };
 
@@ -228,5 +239,17 @@ fn rules(input: &[u8]) -> Option<()> {
     let mut fold = Lifetimes::new(DigestSeed(1, 2));
     fold.set_rules(Some(rules));
     assert_eq!(survivors(fold, &prepared), expected);
+    Some(())
+}
+
+fn times(input: &[u8]) -> Option<()> {
+    let (ttl, by) = str::from_utf8(input).ok()?.split_once('\n')?;
+    let rules = TtlRules::parse(Some(ttl), Some(by)).ok()??;
+    let stored = blob::serialize(&rules, Vec::new());
+    assert_eq!(postcard::from_bytes(&stored).as_ref(), Ok(&rules));
+    assert!(!rules.may_shorten(Some(&rules)));
+    for period in rules.periods() {
+        assert_eq!(Period::parse(&period.to_string()), Ok(period));
+    }
     Some(())
 }

@@ -33,7 +33,9 @@ fn read(input: &[u8]) -> Option<()> {
         };
     }
     among! {
-        CountLiveRequest
+        GetKeyRequest ForgetKeyRequest DryRunRequest ExplainRequest
+        PlaceRequest BackupMetadataRequest BackupPullRequest
+        CountLiveRequest WriteTxnMarkersRequest DescribeQuorumRequest
         ProduceRequest FetchRequest ListOffsetsRequest MetadataRequest OffsetCommitRequest
         OffsetFetchRequest FindCoordinatorRequest JoinGroupRequest HeartbeatRequest
         LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest ListGroupsRequest
@@ -90,6 +92,7 @@ mod tests {
         b"\0\x04\0\x01",
         b"\xff\xff\xff\xff\x07",
         b"\x81\x80\x10",
+        b"\x10 a topic's uuid ",
     ];
 
     fn frame(key: api::ApiId, version: i16, body: &[u8]) -> Vec<u8> {

@@ -8,13 +8,13 @@ use super::Target;
 use super::disk::{self, Files, MemoryDisk};
 use super::in_memory::{KEY, SEGMENT, encoded, frames_of, open, path};
 use super::produced::batch_of;
-use crate::lifetime::{Cleaning, Rules};
-use crate::model::{Codec, KeepRules, Offset, Producer};
-use crate::partition::entry::Command;
+use crate::lifetime::{Cleaning, Expiry, OffsetSet, Rules, TtlCursor};
+use crate::model::{Codec, FormatLevel, KeepRules, Offset, Period, Producer, TtlRules};
+use crate::partition::entry::{self, Command};
 use crate::partition::{FetchQuery, Partition, TimeQuery};
-use crate::record::{self, BatchBuilder};
+use crate::record::{self, Batch, BatchBuilder};
 use crate::replication::{CatchUp, Envelope, Note, Outbox};
-use crate::storage::Frame;
+use crate::storage::{Frame, FrameHeader};
 
 /// Two bytes that say how much has sound CRCs, then the frames of a log without a checkpoint.
 pub const FRAMES: Target = Target {
@@ -24,7 +24,10 @@ pub const FRAMES: Target = Target {
             serve(Files::from([(path(SEGMENT), file)]))
         })
     },
-    samples: || vec![[&[0xff; 2][..], &encoded(&sample_frames())].concat()],
+    samples: || {
+        let sample = |frames: Vec<Frame>| [&[0xff; 2][..], &encoded(&frames)].concat();
+        [sample_frames(), second_format_frames()].map(sample).into()
+    },
 };
 
 /// A manifest and then a state, for a log that has more frames than they cover.
@@ -111,6 +114,59 @@ pub fn sample_frames() -> Vec<Frame> {
         Err(Command::ExpireTombstones { below: second }),
         Err(Command::ExpireProducers { idle_since_ms: 6 }),
     ])
+}
+
+/// Each kind of entry that the second format adds. The first two are a mirror's.
+pub fn second_format_frames() -> Vec<Frame> {
+    let marked = |name, value| {
+        Ok(batch_of(
+            Codec::None,
+            &[("a", &[]), ("b", &[(name, value)])],
+        ))
+    };
+    let set = |offset| {
+        let mut set = OffsetSet::default();
+        set.insert(Offset(offset));
+        set
+    };
+    let keep = KeepRules::parse(Some("a:first/10m"), Some("key")).expect("rules");
+    let rules = keep.map(|keep| Rules {
+        keep,
+        lagged: false,
+    });
+    let (level, source) = (FormatLevel::SECOND, KEY.topic.0);
+    let cursor = TtlCursor {
+        offset: Offset(5),
+        append_ms: 7,
+    };
+    let mut frames = frames_of([
+        marked("h", "gap"),
+        marked("h", "placed"),
+        Err(Command::RaiseFormatLevel { level }),
+        Err(Command::IndexKeys),
+        Err(Command::SetTtl {
+            rules: TtlRules::parse(Some("a:1h,*:never"), Some("key")).expect("rules"),
+            version: 3,
+        }),
+        Err(Command::SetRules { rules, version: 3 }),
+        marked("whittle.ttl", "15m"),
+        marked("whittle.ttl", "1s"),
+        Err(Command::Expire(Expiry {
+            below: Offset(1),
+            ended: set(7),
+            cursor: Period::parse("1h").ok().zip(Some(cursor)),
+        })),
+        Err(Command::Forget(set(2))),
+        Err(Command::Erase { below: Offset(3) }),
+    ]);
+    let batch = Batch::parse(batch_of(Codec::None, &[("a", &[][..]); 2])).expect("a batch");
+    let unfilled = |frame: &Frame| FrameHeader {
+        record_count: 0,
+        ..frame.header
+    };
+    frames[0] = entry::gap_frame(unfilled(&frames[0]), source);
+    frames[1] = entry::placed_frame(frames[1].header, &batch, (source, &OffsetSet::default()));
+    frames
 }
 
 /// Errors are the right answer to much of what is stored here. Only a panic is wrong.

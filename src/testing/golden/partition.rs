@@ -56,3 +56,10 @@ fn a_checkpoint_and_its_key_index_keep_their_bytes() {
         [saved(&frames[..9]), saved(&frames)].concat(),
     );
 }
+
+#[test]
+fn entries_and_a_checkpoint_of_the_second_format_keep_their_bytes() {
+    let frames = stored::second_format_frames();
+    expect("entries-2", frames.iter().map(line_of));
+    expect("checkpoint-2", saved(&frames));
+}

@@ -16,6 +16,15 @@ pub struct Sent {
     pub padding: Option<usize>,
     pub kind: Option<usize>,
     pub marks: Vec<Mark>,
+    pub expectation: Option<Expectation>,
+    pub ttl_ms: Option<i64>,
+}
+
+/// A condition: the offset of the newest live record of the key, or of the partition.
+#[derive(Clone, Copy, Debug)]
+pub struct Expectation {
+    pub is_of_key: bool,
+    pub last: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -155,6 +164,37 @@ impl Model {
         };
         self.push(Rc::new(control), Standing::Control(commit), Some(producer));
         self.settle();
+    }
+
+    /// What it would be, at the same offsets, had the open transactions never been open.
+    pub fn supposing(&self, commits: impl Fn(i64) -> bool) -> Self {
+        let mut decided = self.clone();
+        for record in &mut decided.records {
+            if let (Standing::Undecided, Some(producer)) = (record.standing, record.transaction) {
+                let outcome = usize::from(commits(producer));
+                record.standing = [Standing::Aborted, Standing::Committed][outcome];
+            }
+        }
+        decided.settle();
+        decided
+    }
+
+    /// The newest live record of this key, or of any.
+    pub fn last_of(&self, key: Option<usize>) -> Option<usize> {
+        let matches = |other: &Sent| key.is_none() || other.key == key;
+        self.live_below(self.records.len(), matches).pop()
+    }
+
+    /// Whether every condition of a batch holds. No transaction may be open.
+    pub fn admits(mut self, batch: &[Rc<Sent>]) -> bool {
+        batch.iter().all(|sent| {
+            let holds =
+                |it: Expectation| it.last == self.last_of(sent.key.filter(|_| it.is_of_key));
+            let (holds, own) = (sent.expectation.map(holds), self.records.len());
+            self.append(std::slice::from_ref(sent), None);
+            let is_dropped = !self.records[own].is_live() && !self.records[own].is_command(own);
+            holds.is_none_or(|holds| holds && !is_dropped)
+        })
     }
 
     pub fn change_rule(&mut self, rule: Option<Rule>) {

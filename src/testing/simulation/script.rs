@@ -315,7 +315,7 @@ impl Script {
             key: has_key.then(|| rng.usize(..self.keys)),
             padding: (rng.u8(..10) > 0).then(|| rng.usize(..=self.max_padding)),
             kind: (rng.u8(..6) > 0).then(|| rng.usize(..4)),
-            marks: Vec::new(),
+            ..Sent::default()
         };
         if rng.u32(..self.marker_odds) == 0 {
             for _ in 0..pick(rng, [1, 1, 1, 2, 3]) {

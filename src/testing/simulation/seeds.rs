@@ -79,7 +79,7 @@ const FAULTS: Hazards = Hazards {
     lapse: None,
 };
 
-fn chosen_seeds() -> Option<Range<u64>> {
+pub fn chosen_seeds() -> Option<Range<u64>> {
     let text = std::env::var("WHITTLE_SEEDS").ok()?;
     let number = |text: &str| text.parse::<u64>().expect("WHITTLE_SEEDS is N or FROM..TO");
     Some(match text.split_once("..") {

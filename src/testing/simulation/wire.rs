@@ -99,6 +99,15 @@ pub fn encode(records: &[Rc<Sent>], base: usize, codec: Codec, sender: Option<Se
             };
             record.headers.push((header.into(), value.into()));
         }
+        let expectation = sent.expectation.map(|it| {
+            let name =
+                ["whittle.expect.last", "whittle.expect.key.last"][usize::from(it.is_of_key)];
+            (name, it.last.map_or("none".into(), |it| it.to_string()))
+        });
+        let ttl = sent.ttl_ms.map(|it| ("whittle.ttl", it.to_string()));
+        for (header, value) in expectation.into_iter().chain(ttl) {
+            record.headers.push((header.into(), value.into()));
+        }
         let headers = record.headers.iter();
         let headers: Vec<_> = headers.map(|(n, v)| (&n[..], Some(&v[..]))).collect();
         let (key, value) = (record.key.as_deref(), record.value.as_deref());

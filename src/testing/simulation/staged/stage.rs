@@ -10,13 +10,15 @@ use bytes::Bytes;
 use futures_util::TryFutureExt;
 
 use super::stalling::{Gates, StallingDisk};
-use crate::model::{ApiError, Codec, NodeId, Offset, Producer, TopicConfig};
-use crate::partition::{BatchValidator, Partition, PartitionSpec, Partitions, Resources, prepare};
+use crate::model::{ApiError, Codec, FormatLevel, NodeId, Offset, Producer, TopicConfig};
+use crate::partition::{
+    BatchValidator, FetchQuery, Partition, PartitionSpec, Partitions, Prepared, Resources, prepare,
+};
 use crate::record::{BatchBuilder, MAX_INFLATED_BYTES};
 use crate::replication::{Assignment, Envelope, Leadership, Replication, Transport};
 use crate::runtime::{Report, Scheduler};
 use crate::testing::simulation::machine::{ROOT, spec};
-use crate::testing::simulation::{Drive, Executor, Process, World};
+use crate::testing::simulation::{Drive, Executor, Process, World, wire};
 
 pub const RESERVE_BYTES: u64 = 1 << 20;
 const LATENCY: Duration = Duration::from_micros(300);
@@ -50,7 +52,7 @@ impl Transport for Port {
 }
 
 pub struct Running {
-    process: Rc<Process>,
+    pub process: Rc<Process>,
     pub partitions: Rc<Partitions>,
     pub host: Rc<Replication>,
 }
@@ -66,6 +68,7 @@ pub struct Stage {
     pub nodes: Vec<Node>,
     pub placed: Vec<(PartitionSpec, Assignment)>,
     catch_up_rate: u64,
+    format_level: FormatLevel,
     wires: Rc<Wires>,
     pub world: World,
 }
@@ -87,13 +90,26 @@ impl Stage {
         stage
     }
 
+    /// As [`Self::with`], at the latest format level.
+    pub fn seeded(seed: u64, nodes: usize, config: &[(&str, &str)]) -> Self {
+        let mut stage = Self::in_world(World::new(seed), nodes, 100 << 20, FormatLevel::LATEST);
+        stage.create(&Vec::from_iter(0..nodes), config);
+        stage.settle();
+        stage
+    }
+
     pub fn empty(nodes: usize, catch_up_rate: u64) -> Self {
+        Self::in_world(World::new(0), nodes, catch_up_rate, FormatLevel::FIRST)
+    }
+
+    fn in_world(world: World, nodes: usize, catch_up_rate: u64, format_level: FormatLevel) -> Self {
         let mut stage = Self {
             nodes: Vec::new(),
             placed: Vec::new(),
             catch_up_rate,
+            format_level,
             wires: Rc::default(),
-            world: World::new(0),
+            world,
         };
         for node in 0..nodes {
             stage.nodes.push(stage.new_node());
@@ -163,6 +179,7 @@ impl Stage {
             min_free_bytes: RESERVE_BYTES,
             max_producers: 1_000,
         });
+        partitions.raise_format_level(self.format_level);
         let port = Rc::new(Port(Rc::clone(&self.world), self.wires.clone(), node));
         let id = NodeId(node as i32);
         let host = Replication::start(id, process.clone(), port, self.catch_up_rate);
@@ -202,7 +219,7 @@ impl Stage {
         self.nodes[node].running.as_ref().expect("a running node")
     }
 
-    fn running(&self) -> impl Iterator<Item = usize> {
+    pub fn running(&self) -> impl Iterator<Item = usize> {
         (0..self.nodes.len()).filter(|&node| self.nodes[node].running.is_some())
     }
 
@@ -284,7 +301,7 @@ impl Stage {
         }
     }
 
-    fn led(&self, number: usize) -> Rc<Partition> {
+    pub fn led(&self, number: usize) -> Rc<Partition> {
         let leader = self.leader_of(number).expect("a leader");
         self.replica(leader, number).unwrap()
     }
@@ -305,19 +322,53 @@ impl Stage {
         let mut batch = BatchBuilder::new(Codec::None);
         batch.producer(producer, sequence);
         batch.push(0, None, Some(sequence.to_string().as_bytes()), &[]);
+        let prepared = self.prepare(batch.finish().unwrap())?;
+        let produced = self.world.block_on(self.led(0).produce(prepared, None))?;
+        Ok(produced.base_offset)
+    }
+
+    /// Checks a batch for partition 0, as a connection's shard would.
+    pub fn prepare(&self, batch: Bytes) -> Result<Prepared, ApiError> {
         let spec = &self.placed[0].0;
         let validator = BatchValidator {
             name: &spec.name,
             partition_count: 1,
             config: &spec.config,
             internal: false,
-            may_delete: false,
+            may_delete: true,
             now_ms: 0,
             max_inflated_bytes: MAX_INFLATED_BYTES,
         };
-        let prepared = prepare(batch.finish().unwrap(), &validator)?;
-        let produced = self.world.block_on(self.led(0).produce(prepared, None))?;
-        Ok(produced.base_offset)
+        prepare(batch, &validator)
+    }
+
+    /// What the future gives within this time. One on a node that has died gives nothing.
+    pub fn await_for<T>(&self, time: Duration, future: impl Future<Output = T>) -> Option<T> {
+        let deadline = self.world.now() + time;
+        (self.world).block_on_unless(future, || self.world.now() >= deadline)
+    }
+
+    /// The offsets that a consumer gets from the leader of partition 0, if it is served.
+    pub fn fetch_offsets(&self) -> Option<Vec<usize>> {
+        let partition = self.replica(self.leader()?, 0).ok()?;
+        let (mut offsets, mut next) = (Vec::new(), partition.marks().log_start.0 as usize);
+        loop {
+            let fetch = partition.fetch(FetchQuery {
+                offset: Offset(next as i64),
+                max_bytes: 1 << 20,
+                at_least_one: true,
+                committed_only: true,
+            });
+            let fetched = self.await_for(secs(5), fetch)?.ok()?;
+            let reading = wire::decode(&fetched, next, true);
+            if reading.next == next {
+                // A consumer is kept waiting while an expiry is overdue.
+                return (next as i64 >= fetched.marks.last_stable.0).then_some(offsets);
+            }
+            let data = reading.records.iter().filter(|it| it.1.control.is_none());
+            offsets.extend(data.map(|it| it.0).filter(|offset| *offset >= next));
+            next = reading.next;
+        }
     }
 
     /// To partition 0, each under a key of its own.
