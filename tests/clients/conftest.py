@@ -1,15 +1,27 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
 
-from broker import Broker
+from broker import Broker, run
+from kafka_home import HOME
 
 
 @pytest.fixture
 def broker(tmp_path: Path) -> Iterator[Broker]:
     with Broker(tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def tool(broker: Broker) -> Callable[..., str]:
+    """Runs one of Kafka's scripts against the broker."""
+
+    def call(line: str, stdin: str = "") -> str:
+        name, *arguments = line.split()
+        return run(HOME / f"bin/kafka-{name}.sh", "--bootstrap-server", broker.address, *arguments, stdin=stdin)
+
+    return call
 
 
 @pytest.fixture(autouse=True)

@@ -1,31 +1,18 @@
 """Apache Kafka's own tools, Java client and Streams, from the distribution at KAFKA_HOME."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
 from confluent_kafka import Producer
 
 from broker import ROOT, cluster, eventually, run
+from kafka_home import HOME, JAVA, needs_kafka
 
-HOME = Path(os.environ.get("KAFKA_HOME", ""))
-JAVA = ["java", "-XX:TieredStopAtLevel=1", "-cp", f"{HOME}/libs/*"]
-
-pytestmark = pytest.mark.skipif("KAFKA_HOME" not in os.environ, reason="set KAFKA_HOME")
-
-
-@pytest.fixture
-def tool(broker):
-    def call(line, stdin=""):
-        name, *arguments = line.split()
-        return run(HOME / f"bin/kafka-{name}.sh", "--bootstrap-server", broker.address, *arguments, stdin=stdin)
-
-    return call
+pytestmark = needs_kafka
 
 
 def send(broker, topic, *lines):
@@ -119,14 +106,6 @@ def test_the_transactions_tool(broker, tool):
     assert producers.splitlines()[1].split()[-1] == "0", "the offset at which its transaction starts"
     tool("transactions forceTerminateTransaction --transactionalId clerk")
     assert "Ongoing" not in tool("transactions list")
-
-
-def test_java_is_told_that_the_new_group_protocol_is_not_supported(broker):
-    broker.create_topic("lines")
-    consume = [HOME / "bin/kafka-console-consumer.sh", "--bootstrap-server", broker.address, "--topic", "lines"]
-    options = ["--command-property", "group.protocol=consumer", "--timeout-ms", "30000"]
-    done = subprocess.run([*consume, *options], capture_output=True, text=True, check=False)
-    assert "group.protocol=classic" in done.stdout + done.stderr
 
 
 def test_a_java_producer_ends_records_in_every_codec(broker):

@@ -212,3 +212,10 @@ fn an_api_that_is_turned_off_says_so() {
     ];
     assert_eq!(voters, [Error::UnsupportedVersion.code(); 2]);
 }
+
+pub fn quorum_request() -> DescribeQuorumRequest {
+    let topic = describe_quorum_request::TopicData::default()
+        .with_topic_name(name("__cluster_metadata"))
+        .with_partitions(vec![Default::default()]);
+    DescribeQuorumRequest::default().with_topics(vec![topic])
+}

@@ -11,6 +11,7 @@ mod damage;
 mod describe;
 mod fetch;
 mod groups;
+mod keys;
 mod lifetime;
 mod log;
 mod many;

@@ -44,6 +44,7 @@ fn every_kind_of_entry_of_each_format_can_be_read() {
         ),
         ("format-1/node-1", "moving"),
         ("format-2/single", "long aborted marked"),
+        ("format-2/keys", "timed forgotten mirrored"),
     ] {
         let broker = holding(name, &[]);
         for topic in topics.split(' ') {
@@ -71,6 +72,10 @@ fn every_kind_of_entry_of_each_format_can_be_read() {
         "voters [",
         ": empty",
         "format level 2",
+        "keys are indexed",
+        "whittle.ttl=36500d",
+        "whittle.ttl, of 1 record(s)",
+        "whittle forget, of 1 record(s)",
     ] {
         assert!(printed.contains(entry), "{entry} is not in:\n{printed}");
     }
@@ -191,6 +196,29 @@ fn a_single_node_of_format_2_serves_all_that_it_held_and_goes_on_counting() {
     topic("long").send(&vec![Record::new("k", "v"); 2]).unwrap();
     let expected = (101..703).filter(|offset| ![300, 700].contains(offset));
     assert_eq!(topic("long").offsets(), Vec::from_iter(expected));
+}
+
+#[test]
+fn deadlines_erasures_and_mirrors_of_format_2_hold_in_a_directory_and_in_a_backup() {
+    let flags = ["--offset-retention=100y"];
+    let restored = Broker::new(&flags);
+    let mut restore = Command::new(BINARY);
+    restore
+        .args(["restore", "--from"])
+        .arg(stored("format-2/backup"));
+    let output = restore.arg("--data-dir").arg(restored.data_dir()).output();
+    assert!(output.unwrap().status.success());
+    for mut broker in [holding("format-2/keys", &flags), restored] {
+        broker.restart();
+        broker.cli("produce timed -k window -v duplicate");
+        broker.cli("produce timed -k last -v new --expect-key-last none");
+        assert_eq!(broker.cli("consume timed"), "century\nfirst\nnew\n");
+        assert_eq!(broker.cli("consume forgotten -g readers"), "b3\n");
+        broker.cli("produce forgotten -k b -v b4 --expect-key-last 3");
+        let mirrored = Topic::on(broker.client_config(&[]), "mirrored");
+        assert_eq!(mirrored.offsets(), [0, 2, 4]);
+        assert!(broker.cli("quota list").contains("ann"));
+    }
 }
 
 #[test]

@@ -67,7 +67,8 @@ fn on_topic(wire: &mut Wire, key: ApiKey, version: i16, subject: &Subject) -> i1
     let topic = subject.name.as_str();
     let (code, is_right) = match key {
         ApiKey::Produce => {
-            let request = produce_request(topic, 0, RawBatch::of(&["w"]).seal());
+            let mut request = produce_request(topic, 0, RawBatch::of(&["w"]).seal());
+            request.topic_data[0].topic_id = subject.id;
             let answer = &wire.call(version, &request).responses[0].partition_responses[0];
             (answer.error_code, answer.base_offset == 1)
         }
@@ -212,6 +213,10 @@ fn brokerwide(wire: &mut Wire, key: ApiKey, version: i16) -> bool {
             let request = DescribeClusterRequest::default();
             assert_eq!(wire.call(version, &request).brokers[0].port, port);
         }
+        ApiKey::DescribeQuorum => {
+            let response = wire.call(version, &crate::admin::quorum_request());
+            assert_eq!(response.topics[0].partitions[0].leader_id.0, 1);
+        }
         ApiKey::DescribeLogDirs => {
             let request = DescribeLogDirsRequest::default().with_topics(None);
             let directory = &wire.call(version, &request).results[0];
@@ -274,7 +279,7 @@ fn decodes(wire: &mut Wire, key: ApiKey, version: i16) -> bool {
         CreateDelegationTokenRequest RenewDelegationTokenRequest ExpireDelegationTokenRequest
         DescribeDelegationTokenRequest AddRaftVoterRequest RemoveRaftVoterRequest
         ElectLeadersRequest AlterPartitionReassignmentsRequest ListPartitionReassignmentsRequest
-        UnregisterBrokerRequest
+        UnregisterBrokerRequest WriteTxnMarkersRequest
     }
     true
 }

@@ -6,6 +6,7 @@ use std::future::ready;
 use crate::cluster::{Route, TransactionRelay};
 use crate::coordinator::transactions::Transactions;
 use crate::model::{ApiError, ErrorCode, PartitionKey, Producer};
+use crate::security::{Operation, Resource};
 use crate::service::{Caller, Service};
 
 /// Every shard provides it.
@@ -64,13 +65,21 @@ impl Service {
         writes.iter().zip(has_joined).map(outcome).collect()
     }
 
-    /// As [`Self::add_offsets`], on the group's coordinator.
-    pub async fn join_with_offsets(
+    /// As [`Self::add_offsets`], on the group's coordinator. A commit that will be refused for all
+    /// of its topics begins nothing.
+    pub async fn join_with_offsets<'a>(
         &self,
         caller: &Caller,
         (id, producer): (&str, Producer),
-        group: &str,
+        (group, mut topics): (&str, impl Iterator<Item = &'a str>),
     ) -> Result<(), ErrorCode> {
+        loop {
+            match topics.next() {
+                None => return Ok(()),
+                Some(name) if self.may(caller, Operation::Read, Resource::Topic(name)) => break,
+                Some(_) => caller.pace().await,
+            }
+        }
         let key = self.offsets_partition(caller, id, group).await;
         let added = self
             .cluster

@@ -95,6 +95,13 @@ pub fn prepare(
     };
     let is_new = match target.create_topic(&new) {
         Err(error) if error.code() == Some(ErrorCode::TopicAlreadyExists) => false,
+        // Whoever may not create it is not told that it exists.
+        Err(error)
+            if error.code() == Some(ErrorCode::TopicAuthorizationFailed)
+                && chosen(target, std::slice::from_ref(name)).is_ok() =>
+        {
+            false
+        }
         created => created.map(|()| true)?,
     };
     let present = target.await_leaders(std::slice::from_ref(name))?[0]

@@ -4,6 +4,7 @@ mod configs;
 mod failures;
 mod membership;
 mod peers;
+mod racks;
 mod unclean;
 mod upgrade;
 

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -30,6 +30,16 @@ pub struct Broker {
 /// Under `target/`, since `/tmp` may be tmpfs, which has no direct I/O.
 pub fn scratch_dir() -> TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+/// At any depth.
+pub fn files_in(dir: &Path) -> Vec<PathBuf> {
+    let entries = dir.read_dir().into_iter().flatten().flatten();
+    let within = |path: PathBuf| match path.is_dir() {
+        true => files_in(&path),
+        false => vec![path],
+    };
+    entries.flat_map(|entry| within(entry.path())).collect()
 }
 
 /// Below the ephemeral range, so that no client takes a port while its broker is down.
@@ -103,6 +113,7 @@ impl Broker {
             [self.port, self.admin_port]
                 .into_iter()
                 .chain(self.peer_port())
+                .chain(self.http_port())
                 .all(is_free)
         });
         let log = File::options()
@@ -119,6 +130,11 @@ impl Broker {
         let own = format!("{}@127.0.0.1:", after("--node-id")?);
         let mut peers = after("--peers")?.split(',');
         peers.find_map(|peer| peer.strip_prefix(&own)?.parse().ok())
+    }
+
+    fn http_port(&self) -> Option<u16> {
+        let port = |flag: &String| flag.strip_prefix("--http-listen=127.0.0.1:")?.parse().ok();
+        self.flags.iter().find_map(port)
     }
 
     pub fn is_running(&self) -> bool {
@@ -159,6 +175,14 @@ impl Broker {
 
     pub fn data_dir(&self) -> PathBuf {
         self.home.path().join("data")
+    }
+
+    /// How many files of its data directory hold this text.
+    pub fn files_holding(&self, text: &str) -> usize {
+        let files = files_in(&self.data_dir());
+        let contents = files.iter().filter_map(|path| fs::read(path).ok());
+        let holds = |content: &Vec<u8>| memchr::memmem::find(content, text.as_bytes()).is_some();
+        contents.filter(holds).count()
     }
 
     fn log_path(&self) -> PathBuf {

@@ -3,14 +3,16 @@
 mod batch;
 mod broker;
 mod cluster;
+mod http;
 mod topic;
 mod wire;
 
 use std::time::{Duration, Instant};
 
 pub use batch::{RawBatch, values_in};
-pub use broker::{BINARY, Broker, free_port, scratch_dir};
+pub use broker::{BINARY, Broker, files_in, free_port, scratch_dir};
 pub use cluster::Cluster;
+pub use http::{Answer, Http};
 pub use topic::{Record, Topic, numbered};
 pub use wire::{Wire, fetch_request, name, produce_request, text};
 

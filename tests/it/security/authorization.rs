@@ -86,12 +86,17 @@ fn cases(api: ApiKey, v: i16, topic_id: Uuid) -> Vec<Case> {
         ApiKey::Produce if v < 3 => vec![],
         ApiKey::Produce => {
             let batch = RawBatch::of(&["v"]);
-            let plain = produce_request(TOPIC.1, 0, batch.seal());
+            let produce = |batch| {
+                let mut request = produce_request(TOPIC.1, 0, batch);
+                request.topic_data[0].topic_id = topic_id;
+                request
+            };
+            let plain = produce(batch.seal());
             let transactional = RawBatch { attributes: 0x10, producer: (7, 0, 0), ..batch };
-            let transactional = produce_request(TOPIC.1, 0, transactional.seal()).with_transactional_id(Some(transaction()));
+            let transactional = produce(transactional.seal()).with_transactional_id(Some(transaction()));
             vec![
                 case(v, &[(Write, TOPIC)], plain),
-                case(v, &[(Write, TOPIC), (Delete, TOPIC)], produce_request(TOPIC.1, 0, super::audit::marked("whittle.delete", "0"))),
+                case(v, &[(Write, TOPIC), (Delete, TOPIC)], produce(super::audit::marked("whittle.delete", "0"))),
                 case(v, &[(Write, TOPIC), write_transaction], transactional),
             ]
         }
@@ -250,6 +255,9 @@ fn cases(api: ApiKey, v: i16, topic_id: Uuid) -> Vec<Case> {
         ApiKey::AlterPartitionReassignments => vec![case(v, &[(Alter, CLUSTER)], AlterPartitionReassignmentsRequest::default())],
         ApiKey::ListPartitionReassignments => vec![case(v, &[(Describe, CLUSTER)], ListPartitionReassignmentsRequest::default())],
         ApiKey::UnregisterBroker => vec![case(v, &[(Alter, CLUSTER)], UnregisterBrokerRequest::default())],
+        ApiKey::DescribeQuorum => vec![case(v, &[(Describe, CLUSTER)], crate::admin::quorum_request())],
+        // Alter will do, and so will ClusterAction.
+        ApiKey::WriteTxnMarkers => vec![case(v, &[(All, CLUSTER)], crate::transactions::abort_request(TOPIC.1, (ProducerId(7), 0)))],
         _ if OPEN.contains(&api) => vec![],
         _ => panic!("{api:?} is served, so say here what it needs"),
     }

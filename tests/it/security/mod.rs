@@ -3,6 +3,8 @@
 mod audit;
 mod authorization;
 mod certificates;
+mod commands;
+mod http;
 mod login;
 mod oauth;
 mod pki;

@@ -1,7 +1,10 @@
 //! The commands that are clients of a broker, as people run them.
 
 mod access;
+mod backup;
 mod cluster;
+mod keys;
+mod mirror;
 mod records;
 
 use std::io::Write;
@@ -68,7 +71,7 @@ impl Broker {
     }
 
     #[track_caller]
-    fn cli(&self, line: &str) -> String {
+    pub fn cli(&self, line: &str) -> String {
         succeed(&self.line(line), "")
     }
 

@@ -1,15 +1,21 @@
 //! Transactions, request by request.
 
+mod second_version;
+
 use kafka_protocol::ResponseError as Error;
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
 use kafka_protocol::messages::describe_producers_request::TopicRequest;
 use kafka_protocol::messages::txn_offset_commit_request::{
     TxnOffsetCommitRequestPartition, TxnOffsetCommitRequestTopic,
 };
+use kafka_protocol::messages::write_txn_markers_request::{
+    WritableTxnMarker, WritableTxnMarkerTopic,
+};
 use kafka_protocol::messages::{
     AddOffsetsToTxnRequest, AddPartitionsToTxnRequest, DeleteTopicsRequest,
     DescribeProducersRequest, DescribeTransactionsRequest, EndTxnRequest, InitProducerIdRequest,
     ListTransactionsRequest, ProducerId, TransactionalId, TxnOffsetCommitRequest,
+    WriteTxnMarkersRequest,
 };
 
 use crate::groups::{self, Member, TOPIC, broker_with_topic, committed, outcome};
@@ -123,6 +129,16 @@ impl Writer {
         let response = wire.call(0, &request.with_transactional_ids(vec![self.name.clone()]));
         response.transaction_states[0].transaction_state.to_string()
     }
+}
+
+/// As `kafka-transactions.sh abort` sends it, for partitions 0 and 1.
+pub fn abort_request(topic: &str, (id, epoch): (ProducerId, i16)) -> WriteTxnMarkersRequest {
+    let topic = WritableTxnMarkerTopic::default().with_name(name(topic));
+    let marker = WritableTxnMarker::default()
+        .with_producer_id(id)
+        .with_producer_epoch(epoch)
+        .with_topics(vec![topic.with_partition_indexes(vec![0, 1])]);
+    WriteTxnMarkersRequest::default().with_markers(vec![marker])
 }
 
 /// What a `read_committed` consumer gets, which must be the same in both partitions.

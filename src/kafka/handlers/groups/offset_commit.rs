@@ -121,8 +121,9 @@ pub async fn txn_offset_commit(
     let mut joined = Ok(());
     if context.version >= 5 && service.has_transactions_v2() {
         let transaction = (&**request.transactional_id, producer);
+        let names = request.topics.iter().map(|topic| topic.name.as_str());
         joined = service
-            .join_with_offsets(&context.caller, transaction, &request.group_id)
+            .join_with_offsets(&context.caller, transaction, (&request.group_id, names))
             .await;
     }
     let committed = commit(context, committer, topics.filter(|_| joined.is_ok())).await;

@@ -1,0 +1,43 @@
+//! `get`, `forget`, a dry run, and `inspect --why` of a running broker.
+
+use serde_json::json;
+
+use crate::harness::{Broker, Cluster};
+
+#[test]
+fn a_key_is_the_same_as_text_in_hex_in_base64_and_from_standard_input() {
+    let broker = Broker::start();
+    broker.feed("produce t -K:", "ann:1\nbob:2\nann:3\n");
+    let page = broker.json("get t ann");
+    assert_eq!(page["records"].as_array().unwrap().len(), 2);
+    assert_eq!(broker.json("get t 616E6e --hex"), page);
+    assert_eq!(broker.json("get t YW5u --base64"), page);
+    for typed in ["ann", "ann\n", "ann\r\n"] {
+        assert_eq!(broker.feed("get t -", typed), broker.cli("get t ann"));
+    }
+    broker.refuses("forget t ann", "--yes");
+    assert_eq!(broker.json("forget t ann --yes")["ended_records"], 2);
+    broker.refuses("get t ann", "no such record");
+    assert_eq!(broker.cli("consume t"), "2\n");
+}
+
+#[test]
+fn every_node_gives_the_dry_run_that_comes_true_and_says_why() {
+    let cluster = Cluster::start();
+    let first = cluster.any();
+    first.cli("topic create t -p 3");
+    first.feed("produce t -K: -p 1 -H type=Paid", "a:1\na:2\na:3\nb:4\n");
+    first.feed("produce t -K: -p 2 -H type=Paid", "c:5\nc:6\n");
+    let change = "topic alter t --config whittle.keep=Paid:1,Piad:1,*:all --config whittle.keep.by=key,header:type";
+    let expected = json!({ "live_records": 6, "would_end": 3, "unmatched_types": ["Piad"] });
+    for node in cluster.nodes.values() {
+        assert_eq!(node.json(&format!("{change} --dry-run")), expected);
+    }
+    assert_eq!(first.cli("consume t").lines().count(), 6);
+    first.cli(&format!("{change} --yes"));
+    assert_eq!(first.cli("consume t").lines().count(), 3);
+    for node in cluster.nodes.values() {
+        let why = node.cli("inspect t -p 1 --why 0");
+        assert!(why.contains("whittle.keep"), "{why}");
+    }
+}
