@@ -18,13 +18,15 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ["README.md", "docs/recipes.md", "docs/commands.md"]
-ADDRESS_ON_PAGE = "localhost:9092"
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("recipes", "commands", "keys", "moving", "backups"))]
+ADDRESS_ON_PAGE, HTTP_ON_PAGE = "localhost:9092", "localhost:8082"
+# A page that names it gets a second broker.
+SOURCE_ON_PAGE = "localhost:9094"
 PATIENCE_S = 60
 
 JAVA_CLASS = """
@@ -54,6 +56,7 @@ class Session:
 
     home: Path
     address: str
+    http_address: str
     environment: dict[str, str]
 
     def check(self, step: Step) -> None:
@@ -78,10 +81,9 @@ class Session:
             )
 
 
-def free_ports() -> tuple[int, int]:
-    loopback = ("127.0.0.1", 0)
-    with socket.create_server(loopback) as one, socket.create_server(loopback) as two:
-        return one.getsockname()[1], two.getsockname()[1]
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def await_ready(broker: subprocess.Popen[bytes], admin_port: int) -> None:
@@ -102,7 +104,7 @@ def start(binary: Path) -> Iterator[Session]:
     # Under target/, since /tmp may be tmpfs, which has no direct I/O.
     (ROOT / "target").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ROOT / "target") as name:
-        home, (port, admin_port) = Path(name), free_ports()
+        home, (port, admin_port, http_port) = Path(name), free_ports(3)
         (home / "whittle").symlink_to(binary)
         address = f"localhost:{port}"
         environment = {
@@ -110,13 +112,13 @@ def start(binary: Path) -> Iterator[Session]:
             "KAFKA_BOOTSTRAP": address,
             "CLASSPATH": f"{os.environ.get('KAFKA_HOME')}/libs/*:.",
         }
-        flags = f"--listen 127.0.0.1:{port} --admin-listen 127.0.0.1:{admin_port}"
+        flags = f"--listen 127.0.0.1:{port} --admin-listen 127.0.0.1:{admin_port} --http-listen 127.0.0.1:{http_port}"
         flags += " --shards 2 --memory 512MiB --log-level warn,audit=off"
         serve = [str(binary), "serve", *flags.split()]
         with subprocess.Popen(serve, cwd=home, env=environment) as broker:
             try:
                 await_ready(broker, admin_port)
-                yield Session(home, address, environment)
+                yield Session(home, address, f"localhost:{http_port}", environment)
             finally:
                 broker.kill()
 
@@ -132,8 +134,11 @@ def console_steps(block: str) -> list[Step]:
 
 
 def run_page(page: str, binary: Path, with_java: bool) -> None:
-    with start(binary) as session:
-        text = (ROOT / page).read_text().replace(ADDRESS_ON_PAGE, session.address)
+    with start(binary) as session, ExitStack() as others:
+        text = (ROOT / page).read_text()
+        text = text.replace(ADDRESS_ON_PAGE, session.address).replace(HTTP_ON_PAGE, session.http_address)
+        if SOURCE_ON_PAGE in text:
+            text = text.replace(SOURCE_ON_PAGE, others.enter_context(start(binary)).address)
         blocks: list[list[Step]] = []
         producer = None
         for kind, code in re.findall(r"^```(console|java)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
