@@ -30,8 +30,8 @@ def member(address):
 
 
 def take(consumer, count):
-    taken = consumer.consume(count, 60)
-    assert [message.error() for message in taken] == [None] * count
+    # One at a time, so that what is committed is just what has been taken.
+    taken = [consumer.poll(60) for _ in range(count)]
     return [int(message.value()) for message in taken]
 
 
@@ -78,6 +78,8 @@ def test_a_cut_over_with_compaction_transactions_and_a_running_group(broker, tmp
                 mirror.kill()
         assert mirror.returncode == 0
         assert records(broker.address, "orders") == records(kafka, "orders")
+        positions = [json.loads(whittle(at, "group describe billing --json")) for at in (broker.address, kafka)]
+        assert positions[0]["lag"] == positions[1]["lag"] > 0
         latest = [{record["key"]: record for record in records(at, "profiles")} for at in (broker.address, kafka)]
         assert latest[0] == latest[1]
 
