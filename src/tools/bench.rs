@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use super::client::printable;
 use super::connect::{Connect, parse_assignment, parse_config};
 use super::interrupt::{INTERRUPTED, catch_interrupts};
 use super::units::{format_size, parse_duration, parse_size};
-use crate::model::{Codec, TextFile};
+use crate::model::{Codec, Period, TextFile};
 
 /// Flags override the workload file, which overrides the defaults given here.
 #[derive(Args)]
@@ -95,6 +96,23 @@ struct Records {
     /// Mark only every Nth batch of a partition [default: 1]
     #[arg(long, value_name = "N", requires = "markers")]
     marker_every: Option<u64>,
+    /// Give each record the condition that its key's last record is the one sent before it
+    #[arg(long, conflicts_with = "ttl")]
+    expect: bool,
+    /// Give each record a time to live, drawn from a range such as 1s..10m
+    #[arg(long, value_name = "TIME[..TIME]", value_parser = parse_ttl)]
+    ttl: Option<RangeInclusive<i64>>,
+}
+
+/// In milliseconds.
+fn parse_ttl(text: &str) -> Result<RangeInclusive<i64>, String> {
+    let ends = text.split_once("..").unwrap_or((text, text));
+    let [least, most] = [ends.0, ends.1].map(|end| {
+        let period = Period::parse(end.trim()).map_err(|cause| format!("{end:?} {cause}"));
+        period.map(Period::as_ms)
+    });
+    let range = Some(least?..=most?).filter(|range| !range.is_empty());
+    range.ok_or_else(|| "the shorter time comes first".into())
 }
 
 #[derive(Args)]
@@ -228,6 +246,8 @@ impl Bench {
             codec: records.codec.unwrap_or(base.codec),
             markers: records.markers.clone(),
             marker_every: records.marker_every.unwrap_or(base.marker_every),
+            expects: records.expect,
+            ttl_ms: records.ttl.clone(),
             rate: load.rate.map_or(base.rate, |rate| rate as f64),
             batch_bytes: size(load.batch_size, base.batch_bytes),
             request_bytes: size(load.request_size, base.request_bytes),

@@ -1,8 +1,8 @@
-//! `get`, `forget`, a dry run, and `inspect --why` of a running broker.
+//! `get`, `forget`, a dry run, conditions in `bench`, and `inspect --why` of a running broker.
 
 use serde_json::json;
 
-use crate::harness::{Broker, Cluster};
+use crate::harness::{Broker, Cluster, eventually};
 
 #[test]
 fn a_key_is_the_same_as_text_in_hex_in_base64_and_from_standard_input() {
@@ -40,4 +40,22 @@ fn every_node_gives_the_dry_run_that_comes_true_and_says_why() {
         let why = node.cli("inspect t -p 1 --why 0");
         assert!(why.contains("whittle.keep"), "{why}");
     }
+}
+
+#[test]
+fn bench_sends_conditions_that_hold_and_times_that_end_its_records() {
+    let broker = Broker::start();
+    let bench = "bench -q --records 2000 --record-size 30 --partitions 3";
+    let alone = "--producers 20 --keys 20 --in-flight 1 --request-size 1";
+    for flags in ["--keys 50 --batch-size 1KiB -t t", alone] {
+        let report = broker.json(&format!("{bench} --expect {flags}"));
+        assert_eq!(report["check"]["received"], 2000);
+    }
+    let again = format!("{bench} --expect --keys 50 -t t");
+    broker.refuses(&again, "expected none");
+    broker.refuses(&format!("{again} --producers 2"), "--expect needs");
+    broker.cli(&format!("{bench} -t brief --ttl 1..500ms"));
+    eventually("they expire", || {
+        broker.cli("consume brief --json").is_empty()
+    });
 }

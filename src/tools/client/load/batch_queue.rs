@@ -8,6 +8,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::Workload;
+use super::lifetimes::Headers;
 use crate::model::{NodeId, Offset, Producer};
 use crate::record::BatchBuilder;
 use crate::tools::client::{ClientError, Result};
@@ -48,12 +49,12 @@ pub struct BatchQueue {
 impl BatchQueue {
     /// Adds a record, and gives the bytes that it counts for.
     #[inline]
-    pub fn push(
+    pub fn push<'a>(
         &mut self,
-        (workload, producer): (&Workload, Producer),
+        (workload, producer): (&'a Workload, Producer),
         (due_ns, timestamp): (u64, i64),
-        key: Option<&[u8]>,
-        value: &[u8],
+        (key, value): (Option<&[u8]>, &[u8]),
+        mut headers: Headers<'a>,
     ) -> usize {
         let (builder, tally) = &mut **self.open.get_or_insert_with(|| {
             let room = self.last_size_bytes + self.last_size_bytes / 8;
@@ -61,7 +62,6 @@ impl BatchQueue {
             builder.producer(producer, (self.pushed % (1 << 31)) as i32);
             Box::new((builder, Tally::default()))
         });
-        let mut headers = Vec::new();
         if tally.records == 0 && self.batches.is_multiple_of(workload.marker_every) {
             let markers = workload.markers.iter();
             headers.extend(markers.map(|(name, value)| (name.as_bytes(), Some(value.as_bytes()))));
@@ -165,7 +165,12 @@ mod tests {
 
     fn send_one(lane: &mut BatchQueue) -> Bytes {
         let producer = Producer { id: 7, epoch: 0 };
-        lane.push((&Workload::default(), producer), (0, 0), None, b"value");
+        lane.push(
+            (&Workload::default(), producer),
+            (0, 0),
+            (None, b"value"),
+            Headers::new(),
+        );
         assert_eq!(lane.ready_ns(NODE, 0), Some(0));
         lane.take(NODE).unwrap().0
     }
@@ -188,7 +193,12 @@ mod tests {
         let mut lane = BatchQueue::default();
         send_one(&mut lane);
         let producer = Producer { id: 7, epoch: 0 };
-        lane.push((&Workload::default(), producer), (0, 0), None, b"value");
+        lane.push(
+            (&Workload::default(), producer),
+            (0, 0),
+            (None, b"value"),
+            Headers::new(),
+        );
         assert_eq!(lane.ready_ns(NODE, 0), None);
     }
 }

@@ -7,6 +7,7 @@
 mod audit;
 mod batch_queue;
 mod consumer;
+mod lifetimes;
 mod plot;
 mod producer;
 mod report;

@@ -8,6 +8,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 
 use super::batch_queue::BatchQueue;
+use super::lifetimes::Lifetimes;
 use super::routes::Routes;
 use super::shared::{Measure, Shared, TICK, nanos};
 use super::source::{Source, Stamp};
@@ -24,6 +25,7 @@ pub struct Producer {
     pub index: u32,
     pub lanes: Vec<BatchQueue>,
     identity: model::Producer,
+    lifetimes: Lifetimes,
     /// Record `n` of the run belongs to producer `n % stride`, and this is the next of its own.
     next: u64,
     stride: u64,
@@ -77,6 +79,7 @@ impl<'a> Producing<'a> {
             index: index as u32,
             lanes: (0..partitions).map(|_| BatchQueue::default()).collect(),
             identity: self.routes.client.new_producer()?,
+            lifetimes: Lifetimes::default(),
             next: number as u64,
             stride: (topics.len() * self.shared.workload.producers) as u64,
             generated: 0,
@@ -224,9 +227,15 @@ impl Producer {
                 sequence: lane.pushed,
                 due_ns,
             });
+            let headers = self.lifetimes.headers(workload, key, lane);
             let key = key.map(|key| key.text());
             let key = key.as_ref().map(|key| &key[..]);
-            let size = lane.push((workload, self.identity), (due_ns, timestamp), key, value);
+            let size = lane.push(
+                (workload, self.identity),
+                (due_ns, timestamp),
+                (key, value),
+                headers,
+            );
             if lane.is_full(size, workload.batch_bytes) {
                 lane.seal()?;
             }

@@ -118,12 +118,13 @@ fn expect_configs(client: &mut Client, workload: &Workload, name: &str) -> Resul
 /// Whether the broker may rightly withhold records that it acknowledged.
 fn may_end_records(client: &mut Client, shared: &Shared) -> Result<bool> {
     let mut may = !shared.workload.markers.is_empty() || shared.workload.producers == 0;
+    may |= shared.workload.ttl_ms.is_some();
     for topic in &shared.topics {
         may |= client.configs(&topic.name)?.iter().any(|(name, entry)| {
             let value = entry.value.as_deref().unwrap_or_default();
             match name.as_str() {
                 "cleanup.policy" => value.contains("compact"),
-                "whittle.keep" => !value.is_empty(),
+                "whittle.keep" | "whittle.ttl" => !value.is_empty(),
                 "retention.ms" | "retention.bytes" => entry.set_on_topic && value != "-1",
                 _ => false,
             }

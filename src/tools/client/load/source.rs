@@ -46,6 +46,7 @@ impl Stamp {
 }
 
 /// Sixteen hexadecimal digits. The same number gives the same key and partition in every run.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key(u64);
 
 impl Key {

@@ -1,5 +1,6 @@
 //! What a run does, and reading that from an OpenMessaging Benchmark workload file.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -56,6 +57,10 @@ pub struct Workload {
     /// Headers for the first record of every `marker_every`th batch.
     pub markers: Vec<(String, String)>,
     pub marker_every: u64,
+    /// Whether each record has the condition that its key's last record is the one before it.
+    pub expects: bool,
+    /// Each record's time to live is drawn from this.
+    pub ttl_ms: Option<RangeInclusive<i64>>,
 
     /// Records a second over all producers, or 0 for as many as the broker takes.
     pub rate: f64,
@@ -96,6 +101,8 @@ impl Default for Workload {
             codec: Codec::None,
             markers: Vec::new(),
             marker_every: 1,
+            expects: false,
+            ttl_ms: None,
             rate: 0.0,
             batch_bytes: 256 << 10,
             request_bytes: 1 << 20,
@@ -194,6 +201,15 @@ impl Workload {
         ] {
             ensure!(count > 0, "the number of {name} must be at least 1");
         }
+        let has_own_keys = self.distributor == KeyDistributor::RoundRobin
+            && (self.keys, self.key_repeat) == (Some(self.producers as u64), 1)
+            && (self.in_flight, self.request_bytes.max(1)) == (1, 1);
+        let is_alone = self.producers == 1 && self.distributor != KeyDistributor::None;
+        ensure!(
+            !self.expects || is_alone || has_own_keys,
+            "--expect needs keys and one producer, or else as many --keys as --producers, \
+             with --in-flight 1 and --request-size 1"
+        );
         let clients = self.subscriptions.saturating_mul(self.producers.max(1));
         let streams = [self.topics, self.partitions, clients.max(self.producers)];
         let streams = streams
