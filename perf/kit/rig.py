@@ -93,18 +93,24 @@ class Rig:
 
     def fio(self, *flags: str) -> Report:
         """The write statistics of durable direct writes to preallocated files."""
+        return self.run_fio("write", "--rw=write", "--sync=dsync", "--fallocate=native", *flags)
+
+    def fio_random_read(self) -> Report:
+        """The statistics of direct reads of 4 KiB, one at a time."""
+        return self.run_fio("read", "--rw=randread", "--bs=4k", "--size=512M")
+
+    def run_fio(self, direction: str, *flags: str) -> Report:
         expect(shutil.which("fio") is not None, "fio is not installed")
         directory = self.scratch / "fio"
         directory.mkdir()
         command = ["fio", "--name=perf", f"--directory={directory}", "--output-format=json"]
-        command += ["--rw=write", "--direct=1", "--sync=dsync", "--fallocate=native"]
-        command += ["--ramp_time=1", f"--runtime={self.seconds * 1000:.0f}ms", "--group_reporting"]
+        command += ["--direct=1", "--ramp_time=1", f"--runtime={self.seconds * 1000:.0f}ms", "--group_reporting"]
         try:
             text = output([*command, *flags])
         finally:
             shutil.rmtree(directory)
             os.sync()
-        statistics: Report = json.loads(text[text.index("{") :])["jobs"][0]["write"]
+        statistics: Report = json.loads(text[text.index("{") :])["jobs"][0][direction]
         return statistics
 
     def plot(self, name: str, title: str, reports: Mapping[str, list[Report]]) -> None:
