@@ -19,6 +19,7 @@ LINES = (Path(__file__).parent / "librdkafka.txt").read_text().splitlines()
 ROWS = [line.split("#")[0].split() for line in LINES]
 SETS = {"quick", "full"} if os.environ.get("LIBRDKAFKA") == "all" else {"quick"}
 CHOSEN = [pytest.param(row[1], row[2:], id=row[1]) for row in ROWS if row and row[0] in SETS]
+PASSED_ON = ("KAFKA_J", "PATH", "LOG_DIR", "TEST_CONSUMER_GROUP_PROTOCOL")
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -76,7 +77,7 @@ def test_librdkafka(runner, tmp_path, name, needs):
             allow_all_but_what_is_denied(broker)
         (tmp_path / "test.conf").write_text(f"bootstrap.servers={broker.address}\n")
         environment = {
-            **{key: value for key, value in os.environ.items() if key.startswith(("KAFKA_J", "PATH", "LOG_DIR"))},
+            **{key: value for key, value in os.environ.items() if key.startswith(PASSED_ON)},
             "LD_LIBRARY_PATH": f"{BUILD}/src:{BUILD}/src-cpp",
             # The runner takes every test with this number that fits the scenario.
             "TESTS": name[:4],
