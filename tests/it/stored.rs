@@ -72,8 +72,9 @@ fn every_kind_of_entry_of_each_format_can_be_read() {
         "voters [",
         ": empty",
         "format level 2",
-        "keys are indexed",
-        "whittle.ttl=36500d",
+        "whittle.ttl=*:36500d",
+        "on 1: whittle.ttl=200ms",
+        "1 offset(s) without a record, from a mirror",
         "whittle.ttl, of 1 record(s)",
         "whittle forget, of 1 record(s)",
     ] {

@@ -131,7 +131,9 @@ impl Broker {
         let id = self.id;
         process.spawn(Box::pin(async move {
             let loaded = loading.await;
-            note(format!("node {id} has loaded: {loaded:?}"));
+            // With `{:?}` an error would bring its backtrace, which differs between two runs.
+            let told = loaded.as_ref().map_err(|error| format!("{error:#}"));
+            note(format!("node {id} has loaded: {told:?}"));
             (node.phase).set(loaded.map_or(Phase::Failed, |()| Phase::Ready));
         }));
     }
