@@ -46,6 +46,7 @@ class Broker:
         self.topic_command("delete", name, "--yes")
         # Deleting and writing back would otherwise slow whatever is measured next.
         wait_for("deletion", lambda: disk_bytes(self.directory) < before + (64 << 20), pause=0.2)
+        wait_for("freeing", lambda: not any(node.holds_removed_segments() for node in self.nodes), pause=0.2)
         os.sync()
 
     def alter(self, topic: str, *configs: str) -> None:
@@ -163,8 +164,14 @@ def start_kafka(binary: Path, directory: Path, count: int, home: Path) -> Broker
             "listeners": f"PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller}",
             "log.dirs": directory / f"data-{n + 1}",
             "min.insync.replicas": count // 2 + 1,
+            "offsets.topic.replication.factor": count,
+            "transaction.state.log.replication.factor": count,
+            "transaction.state.log.min.isr": count // 2 + 1,
+            "share.coordinator.state.topic.replication.factor": count,
+            "share.coordinator.state.topic.min.isr": count // 2 + 1,
             # These shorten waits that are no part of any measurement.
             "log.cleaner.backoff.ms": 100,
+            "log.retention.check.interval.ms": 1000,
             "log.initial.task.delay.ms": 0,
             "log.segment.delete.delay.ms": 100,
         }

@@ -26,7 +26,7 @@ def arguments() -> argparse.Namespace:
     listing = "".join(f"\n  {name:<{width}}  {row.summary}" for name, row in ROWS.items())
     loads = "".join(f"\n  {name}: {load.__doc__}" for name, load in LOADS.items())
     parser = argparse.ArgumentParser(
-        description="Measures whittle, Apache Kafka (from KAFKA_HOME) and fio in alternation.",
+        description="Measures whittle, Apache Kafka (from KAFKA_HOME) and the floor in alternation.",
         epilog=f"rows:{listing}\n\nloads of the row bounded, each also run at ten times this size:{loads}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -94,6 +94,19 @@ class Server:
         # Linux's id for a process's CPU clock, which Python cannot ask for. /proc counts only in hundredths.
         return time.clock_gettime(~self.process.pid << 3 | 2)
 
+    def thread_cpu_seconds(self, name: str) -> float:
+        """Of the threads with this name."""
+        tasks = Path(f"/proc/{self.process.pid}/task").iterdir()
+        named = (task for task in tasks if (task / "comm").read_text().strip() == name)
+        return sum(int((task / "schedstat").read_text().split()[0]) for task in named) / 1e9
+
+    def holds_removed_segments(self) -> bool:
+        """Whether whittle has yet to free the space of some."""
+        descriptors = Path(f"/proc/{self.process.pid}/fd")
+        return descriptors.exists() and any(
+            it.resolve().name.endswith(".seg (deleted)") for it in descriptors.iterdir()
+        )
+
     def peak_rss_mib(self) -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1024

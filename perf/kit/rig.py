@@ -18,7 +18,7 @@ from .results import Figures, Samples
 WHITTLE = "whittle"
 KAFKA = "Kafka"
 FLUSHING = "flushing Kafka"
-FIO = "fio"
+FLOOR = "floor"
 
 
 @dataclass
@@ -91,26 +91,19 @@ class Rig:
                     samples.setdefault(figure, {}).setdefault(name, []).append(value)
         return samples
 
-    def fio(self, *flags: str) -> Report:
-        """The write statistics of durable direct writes to preallocated files."""
-        return self.run_fio("write", "--rw=write", "--sync=dsync", "--fallocate=native", *flags)
-
     def fio_random_read(self) -> Report:
         """The statistics of direct reads of 4 KiB, one at a time."""
-        return self.run_fio("read", "--rw=randread", "--bs=4k", "--size=512M")
-
-    def run_fio(self, direction: str, *flags: str) -> Report:
         expect(shutil.which("fio") is not None, "fio is not installed")
         directory = self.scratch / "fio"
         directory.mkdir()
         command = ["fio", "--name=perf", f"--directory={directory}", "--output-format=json"]
         command += ["--direct=1", "--ramp_time=1", f"--runtime={self.seconds * 1000:.0f}ms", "--group_reporting"]
         try:
-            text = output([*command, *flags])
+            text = output([*command, "--rw=randread", "--bs=4k", "--size=512M"])
         finally:
             shutil.rmtree(directory)
             os.sync()
-        statistics: Report = json.loads(text[text.index("{") :])["jobs"][0][direction]
+        statistics: Report = json.loads(text[text.index("{") :])["jobs"][0]["read"]
         return statistics
 
     def plot(self, name: str, title: str, reports: Mapping[str, list[Report]]) -> None:

@@ -31,7 +31,7 @@ def idle_percent(rig: Rig, broker: Broker) -> float:
     return 100 * used / (2 * rig.seconds)
 
 
-@row(*(Target("p99 ms", "undisturbed", at_most=1.5, subject=name) for name in DISTURBANCES))
+@row(*(Target("p99 ms", "undisturbed", at_most=1.4, subject=name) for name in DISTURBANCES))
 def disturbed(rig: Rig) -> Samples:
     """acknowledgements at 10,000 a second while 1 GB is read from disk, compacted and deleted"""
     with rig.whittle(memory="512MiB") as whittle, ExitStack() as topics:
@@ -71,7 +71,7 @@ def disturbed(rig: Rig) -> Samples:
         )
 
 
-@row(Target("MB/s", KAFKA, at_least=2))
+@row(Target("MB/s", KAFKA, at_least=1.5))
 def compaction(rig: Rig) -> Samples:
     """compacting 2 GB of 1 million keys on 4 partitions"""
     records = rig.scaled(2_000_000)

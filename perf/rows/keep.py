@@ -43,7 +43,7 @@ def flood_of(broker: Broker, topic: str, records: int) -> Figures:
 
 
 @row(
-    Target(RATE, "plain", at_least=0.5, subject="first"),
+    Target(RATE, "plain", at_least=0.6, subject="first"),
     Target(RSS, at_most=256, subject="first"),
     Target("seconds to serve after kill -9", at_most=5, subject="first"),
 )
@@ -119,7 +119,7 @@ def flood(rig: Rig) -> Samples:
 
 
 @row(
-    Target(RATE, "10M keys", at_least=0.5, subject="100M keys"),
+    Target(RATE, "10M keys", at_least=0.6, subject="100M keys"),
     Target(RATE, "10M flood", at_least=0.5, subject="100M flood"),
     Target(RSS, at_most=256, subject="100M keys"),
     Target(RSS, at_most=256, subject="100M flood"),

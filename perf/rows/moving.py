@@ -5,7 +5,8 @@ import shutil
 import subprocess
 import time
 
-from kit.process import Word, expect
+from kit.brokers import Broker
+from kit.process import Word, expect, wait_for
 from kit.results import Figures, Samples, Target
 from kit.rig import KAFKA, Rig, say
 
@@ -13,6 +14,7 @@ from .keep import RSS
 from .row import row
 
 RECORDS = 2_000_000
+MIRROR_MAKER = "MirrorMaker 2"
 
 
 def copy(rig: Rig, *arguments: Word) -> Figures:
@@ -43,9 +45,40 @@ def backup(rig: Rig) -> Samples:
         return rig.alternate({"backup": back_up, "consumer": drain})
 
 
-@row(Target(RSS, at_most=256, subject="mirror"))
+def mirror_maker(rig: Rig, source: Broker, topic: str, target: Broker) -> Figures:
+    """Timed from the first record that arrives, since it takes long to start."""
+    properties = {
+        "clusters": "old,new",
+        "old.bootstrap.servers": source.bootstrap,
+        "new.bootstrap.servers": target.bootstrap,
+        "old->new.enabled": "true",
+        "old->new.topics": topic,
+        "tasks.max": os.cpu_count(),
+        "replication.factor": 1,
+        "emit.checkpoints.enabled": "false",
+        "emit.heartbeats.enabled": "false",
+        **{f"{name}.topic.replication.factor": 1 for name in ("checkpoints", "heartbeats", "offset-syncs")},
+        **{f"{name}.storage.replication.factor": 1 for name in ("config", "offset", "status")},
+    }
+    file = rig.scratch / "mirror-maker.properties"
+    file.write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
+    main = "org.apache.kafka.connect.mirror.MirrorMaker"
+    command = ["java", "-Xmx2G", "-cp", f"{rig.kafka_home}/libs/*", main, str(file), "--clusters", "new"]
+    name, records = f"old.{topic}", rig.scaled(RECORDS)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_for("the copy", lambda: name in (it["name"] for it in target.topic_command("list")), 0.5, 120)
+            wait_for("a first record", lambda: target.total(name, "log_end") > 0, 0.1, 120)
+            left, started = records - target.total(name, "log_end"), time.monotonic()
+            wait_for("the last record", lambda: target.total(name, "log_end") >= records, pause=0.2)
+            return {"MB/s": left * 1024 / 1e6 / (time.monotonic() - started)}
+        finally:
+            process.kill()
+
+
+@row(Target("MB/s", MIRROR_MAKER, at_least=1, subject="mirror"), Target(RSS, at_most=256, subject="mirror"))
 def mirror(rig: Rig) -> Samples:
-    """a mirror from Kafka, with the reading back that verifies it"""
+    """a mirror from Kafka, with the reading back that verifies it, beside MirrorMaker 2"""
     kafka = rig.kafka().get(KAFKA)
     if kafka is None:
         say("  it needs Kafka, so this row is skipped.")
@@ -58,4 +91,8 @@ def mirror(rig: Rig) -> Samples:
             with rig.whittle() as whittle:
                 return copy(rig, "mirror", "--from", kafka.bootstrap, "-t", topic, "-b", whittle.bootstrap)
 
-        return rig.alternate({"mirror": measure})
+        def peer() -> Figures:
+            with rig.whittle() as whittle:
+                return mirror_maker(rig, kafka, topic, whittle)
+
+        return rig.alternate({"mirror": measure, MIRROR_MAKER: peer})
