@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join_all};
+use smallvec::SmallVec;
 
 use super::leaders::no_leader;
 use super::wire::{Request, TransactionStep};
@@ -21,8 +22,8 @@ type Answers<R> = Vec<Result<R, ApiError>>;
 
 /// Work that is under way on several shards. Dropping it cancels what has not been sequenced.
 pub struct Scatter<R> {
-    /// For each job, the shard that has its answer.
-    places: Vec<Result<ShardId, ApiError>>,
+    /// For each job, the call that has its answer.
+    places: Vec<Result<usize, ApiError>>,
     calls: Vec<Option<Call<Answers<R>>>>,
 }
 
@@ -81,30 +82,32 @@ impl Cluster {
     where
         F: Future<Output = Result<R, ApiError>> + 'static,
     {
-        let mut by_shard: Vec<Vec<_>> = self.shard.all().map(|_| Vec::new()).collect();
+        let mut groups = SmallVec::<[(ShardId, Vec<_>); 2]>::new();
         let mut assign = |((shard, key), input): (Route, I)| {
-            by_shard[shard.0].push((key, input));
-            shard
+            let known = groups.iter().position(|(known, _)| *known == shard);
+            let group = known.unwrap_or_else(|| {
+                groups.push((shard, Vec::new()));
+                groups.len() - 1
+            });
+            groups[group].1.push((key, input));
+            group
         };
         let places = jobs.into_iter().map(|job| job.map(&mut assign)).collect();
-        let mut calls: Vec<_> = self.shard.all().map(|_| None).collect();
+        let mut calls = Vec::from_iter(groups.iter().map(|_| None));
         // This shard comes last, so that the others work while it does.
-        for step in 1..=calls.len() {
-            let to = (self.shard.id().0 + step) % calls.len();
-            let jobs = std::mem::take(&mut by_shard[to]);
-            if jobs.is_empty() {
-                continue;
+        for is_here in [false, true] {
+            for ((to, jobs), call) in groups.iter_mut().zip(&mut calls) {
+                if (*to == self.shard.id()) != is_here {
+                    continue;
+                }
+                let jobs = std::mem::take(jobs);
+                *call = Some(self.shard.call(*to, move |partitions: Rc<Partitions>| {
+                    join_all(jobs.into_iter().map(|(key, input)| {
+                        let started = partitions.get(key).map(|partition| work(partition, input));
+                        async move { started?.await }
+                    }))
+                }));
             }
-            calls[to] = Some(
-                self.shard
-                    .call(ShardId(to), move |partitions: Rc<Partitions>| {
-                        join_all(jobs.into_iter().map(|(key, input)| {
-                            let started =
-                                partitions.get(key).map(|partition| work(partition, input));
-                            async move { started?.await }
-                        }))
-                    }),
-            );
         }
         Scatter { places, calls }
     }
@@ -210,8 +213,8 @@ impl<R: 'static> Scatter<R> {
             let answers = OptionFuture::from(call).await;
             by_shard.push(answers.unwrap_or_default().into_iter());
         }
-        let answer = |place: Result<ShardId, ApiError>| {
-            let answer = by_shard[place?.0].next();
+        let answer = |place: Result<usize, ApiError>| {
+            let answer = by_shard[place?].next();
             answer.expect("a shard answers each of its jobs")
         };
         self.places.into_iter().map(answer).collect()

@@ -69,6 +69,11 @@ impl ProducerOrder {
         }
     }
 
+    /// Whether a new one would do just as well.
+    pub fn is_blank(&self, now: Duration) -> bool {
+        self.streams.is_empty() && self.untracked == 0 && now >= self.untracked_until
+    }
+
     /// Notes each batch as it arrives, before anything can refuse it. `now` is an uptime.
     pub fn sent(
         &mut self,

@@ -91,6 +91,11 @@ impl Socket {
         }
     }
 
+    /// The stream may move to any shard.
+    pub fn into_stream(self) -> TcpStream {
+        self.stream.into_inner()
+    }
+
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         self.stream.get_ref().local_addr()
     }

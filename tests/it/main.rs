@@ -3,6 +3,7 @@
 mod harness;
 
 mod admin;
+mod affinity;
 mod cluster;
 mod commands;
 mod configs;

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use futures_lite::FutureExt as _;
 
+use super::affinity::{Affinity, Luggage, Move};
 use super::context::Context;
 use super::request_reader::RequestReader;
 use super::response_writer::ResponseWriter;
@@ -22,14 +23,14 @@ use super::transport::{Close, Stream, Transport};
 use crate::kafka::Server;
 use crate::kafka::api::{self, Handler};
 use crate::kafka::handlers::records::{fetch, produce};
-use crate::model::Listener;
+use crate::model::{Listener, ShardId};
 use crate::partition::ProducerOrder;
 use crate::runtime::Socket;
 use crate::security::Principal;
 use crate::service::TimeSlice;
 use crate::service::groups::ShareConnection;
 
-/// Lives on one shard from start to end.
+/// Lives on one shard. One that moves is made anew on the other.
 pub struct Connection {
     pub server: Rc<Server>,
     /// Unique within the process.
@@ -40,6 +41,7 @@ pub struct Connection {
     pub principal: RefCell<Principal>,
     pub session: Session,
     pub throttling: Throttling,
+    pub affinity: Affinity,
     pub fetch: fetch::State,
     pub share: ShareConnection,
     pub producers: RefCell<ProducerOrder>,
@@ -58,8 +60,9 @@ impl Connection {
         peer: SocketAddr,
         socket: &Socket,
         listener: usize,
+        luggage: Option<Luggage>,
     ) -> io::Result<Rc<Self>> {
-        Ok(Rc::new(Self {
+        let mut connection = Self {
             producers: RefCell::new(ProducerOrder::new(&server.memory.sessions)),
             time_slice: TimeSlice::new(server.scheduler()),
             server,
@@ -70,22 +73,32 @@ impl Connection {
             principal: RefCell::new(Principal::anonymous()),
             session: Session::default(),
             throttling: Throttling::default(),
+            affinity: Affinity::default(),
             fetch: fetch::State::default(),
             share: ShareConnection::default(),
             listener,
             closing: Cell::new(None),
-        }))
+        };
+        if let Some(luggage) = luggage {
+            connection.unpack(luggage);
+        }
+        Ok(Rc::new(connection))
     }
 
     pub fn listener(&self) -> &Listener {
         &self.server.config.listeners[self.listener]
     }
 
-    pub async fn serve(self: Rc<Self>, transport: Box<dyn Transport>) -> Close {
+    /// Until it moves or closes. `staged` is what has been read of it already.
+    pub async fn serve(
+        self: Rc<Self>,
+        transport: Box<dyn Transport>,
+        staged: Vec<u8>,
+    ) -> Result<Box<Move>, Close> {
         self.session.is_secured.set(true);
         let (stream, writer) = (Stream::new(transport), ResponseWriter::default());
-        let close = {
-            let mut work = pin!(self.exchange(&stream, &writer));
+        let outcome = {
+            let mut work = pin!(self.exchange(&stream, &writer, staged));
             let timed = poll_fn(|cx| {
                 self.time_slice.restart();
                 let outcome = work.as_mut().poll(cx);
@@ -94,19 +107,35 @@ impl Connection {
             });
             timed.await
         };
-        drop(stream);
+        let moved = outcome.map(move |(to, staged)| {
+            let stream = stream.into_inner().into_stream();
+            Box::new(Move {
+                to,
+                stream: stream.expect("only a plain connection moves"),
+                staged,
+                luggage: self.pack(),
+            })
+        });
         writer.abandon().await;
-        close
+        moved
     }
 
-    async fn exchange(self: &Rc<Self>, stream: &Stream, writer: &ResponseWriter) -> Close {
+    async fn exchange(
+        self: &Rc<Self>,
+        stream: &Stream,
+        writer: &ResponseWriter,
+        staged: Vec<u8>,
+    ) -> Result<(ShardId, Vec<u8>), Close> {
         let reading = async {
-            let Err(close) = self.read(stream, writer).await;
+            let mut reader = RequestReader::new(self, stream, staged);
+            let outcome = self.read(&mut reader, writer).await;
             // What was read in full is still stored and, if the client listens, answered.
             writer.flushed().await;
-            close
+            Ok((outcome?, reader.into_staged()))
         };
-        reading.or(writer.run(self, stream)).await
+        reading
+            .or(async { Err(writer.run(self, stream).await) })
+            .await
     }
 
     /// How long the client may keep a transfer waiting, if others wait for its memory.
@@ -126,16 +155,22 @@ impl Connection {
         self.time_slice.pace()
     }
 
+    /// Gives the shard to move to.
     async fn read(
         self: &Rc<Self>,
-        stream: &Stream,
+        reader: &mut RequestReader<'_>,
         writer: &ResponseWriter,
-    ) -> Result<std::convert::Infallible, Close> {
-        let mut reader = RequestReader::new(self, stream);
+    ) -> Result<ShardId, Close> {
         loop {
             self.pace().await;
+            if let Some(to) = self.better_shard() {
+                writer.flushed().await;
+                if Box::pin(self.may_move(to)).await {
+                    return Ok(to);
+                }
+            }
             if self.expects_bare_token() {
-                let reply = Box::pin(self.answer_bare_token(&mut reader)).await?;
+                let reply = Box::pin(self.answer_bare_token(reader)).await?;
                 writer.push(Box::pin(ready(Ok(Some(reply)))));
                 continue;
             }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_lite::FutureExt as _;
 
+use super::affinity::{Luggage, Move};
 use super::connection::Connection;
 use super::tls::TLS_BYTES;
 use super::transport::Close;
@@ -50,34 +51,87 @@ fn deal(server: &Server, stream: TcpStream, peer: SocketAddr, listener: usize) {
     server.connection_bytes.update(|used| used + bytes);
     let id = server.accepted.replace(server.accepted.get() + 1);
     let to = ShardId(id as usize % server.shard.count());
-    server.shard.post(to, move |server: Rc<Server>| {
-        server.shard.clone().spawn(async move {
-            let close = serve(&server, stream, id, peer, listener).await;
-            note_closure(&server, peer, &close.unwrap_or_else(Close::Io));
-            server.shard.post(ShardId(0), move |server: Rc<Server>| {
-                server.open_connections.update(|count| count - 1);
-                server.connection_bytes.update(|used| used - bytes);
-            });
-        });
-    });
+    server.census.add(to);
+    let client = Client {
+        id,
+        peer,
+        listener,
+        bytes,
+    };
+    server
+        .shard
+        .post(to, move |server| client.start(server, stream, None));
 }
 
-async fn serve(
-    server: &Rc<Server>,
-    stream: TcpStream,
+/// What stays the same wherever a connection is served.
+#[derive(Clone, Copy)]
+struct Client {
     id: u64,
     peer: SocketAddr,
     listener: usize,
-) -> std::io::Result<Close> {
-    let socket = Socket::new(stream)?;
-    let connection = Connection::new(server.clone(), id, peer, &socket, listener)?;
-    let work = async {
-        match connection.secure(socket).await {
-            Ok(transport) => connection.clone().serve(transport).await,
-            Err(close) => close,
-        }
-    };
-    Ok(work.or(connection.login_overdue()).await)
+    /// What shard 0 counts for it.
+    bytes: usize,
+}
+
+/// What a connection that has moved brings along: its luggage, and the start of its next request.
+type Brought = Option<(Box<Luggage>, Vec<u8>)>;
+
+impl Client {
+    fn start(self, server: Rc<Server>, stream: TcpStream, brought: Brought) {
+        server.shard.clone().spawn(async move {
+            match self.serve(&server, stream, brought).await {
+                Ok(moved) => self.hand_on(&server, *moved),
+                Err(close) => self.close(&server, &close),
+            }
+        });
+    }
+
+    async fn serve(
+        self,
+        server: &Rc<Server>,
+        stream: TcpStream,
+        brought: Brought,
+    ) -> Result<Box<Move>, Close> {
+        let (socket, (luggage, staged)) = (Socket::new(stream)?, brought.unzip());
+        let Self {
+            id, peer, listener, ..
+        } = self;
+        let connection = Connection::new(
+            server.clone(),
+            id,
+            peer,
+            &socket,
+            listener,
+            luggage.map(|it| *it),
+        )?;
+        let work = async {
+            let transport = connection.secure(socket).await?;
+            connection
+                .clone()
+                .serve(transport, staged.unwrap_or_default())
+                .await
+        };
+        work.or(async { Err(connection.login_overdue().await) })
+            .await
+    }
+
+    fn hand_on(self, server: &Server, moved: Move) {
+        server.metrics.moves.add(1);
+        let brought = Some((Box::new(moved.luggage), moved.staged));
+        (server.shard).post(moved.to, move |server| {
+            self.start(server, moved.stream, brought)
+        });
+    }
+
+    fn close(self, server: &Server, close: &Close) {
+        note_closure(server, self.peer, close);
+        let last = server.shard.id();
+        server.shard.post(ShardId(0), move |server: Rc<Server>| {
+            server.open_connections.update(|count| count - 1);
+            server.connection_bytes.update(|used| used - self.bytes);
+            server.census.remove(last);
+        });
+    }
 }
 
 fn note_closure(server: &Server, peer: SocketAddr, close: &Close) {

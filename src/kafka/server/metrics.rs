@@ -17,6 +17,7 @@ type Refusals = (ApiId, ErrorCode, Counter);
 pub struct Metrics {
     pub received_bytes: Counter,
     pub sent_bytes: Counter,
+    pub moves: Counter,
     produce_latency: Histogram,
     latency: RefCell<BTreeMap<i16, (ApiId, Histogram)>>,
     errors: RefCell<BTreeMap<(i16, i16), Refusals>>,
@@ -53,6 +54,12 @@ impl Server {
             "From a Produce request having been read to its records being durable and applied.",
             &[],
             &metrics.produce_latency,
+        );
+        report.counter(
+            "whittle_connections_moved_total",
+            "Connections that moved to the shard that they mostly talk to.",
+            &[],
+            metrics.moves.get() as f64,
         );
         for (api, latency) in metrics.latency.borrow().values() {
             report.histogram(

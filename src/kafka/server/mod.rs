@@ -1,6 +1,7 @@
 //! Connections: accepting them, logging in, reading requests and writing answers within the budgets.
 
 pub mod access;
+pub mod affinity;
 pub mod bulk;
 pub mod connection;
 pub mod context;

@@ -27,13 +27,19 @@ pub struct RequestReader<'a> {
 }
 
 impl<'a> RequestReader<'a> {
-    pub fn new(connection: &'a Connection, stream: &'a Stream) -> Self {
+    /// `stage` is what has been read already.
+    pub fn new(connection: &'a Connection, stream: &'a Stream, mut stage: Vec<u8>) -> Self {
+        stage.reserve_exact(STAGE_BYTES - stage.len());
         Self {
             connection,
             server: &connection.server,
             stream,
-            stage: Vec::with_capacity(STAGE_BYTES),
+            stage,
         }
+    }
+
+    pub fn into_staged(self) -> Vec<u8> {
+        self.stage
     }
 
     /// Waits for the start of the next request. `is_quiet` says whether nothing is being answered.

@@ -52,6 +52,17 @@ struct Login {
     expires: Option<Duration>,
 }
 
+impl Session {
+    pub(super) fn take(&self) -> Self {
+        Self {
+            is_secured: self.is_secured.clone(),
+            attempt: self.attempt.take().into(),
+            login: self.login.clone(),
+            early_requests: self.early_requests.clone(),
+        }
+    }
+}
+
 impl Connection {
     /// Resolves only if the client takes too long to say who it is.
     pub(in crate::kafka) async fn login_overdue(&self) -> Close {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::affinity::Census;
 use super::memory::{Memory, NetworkMemory};
 use super::metrics::Metrics;
 use crate::cluster::Cluster;
@@ -25,6 +26,7 @@ pub struct Server {
     pub(in crate::kafka) open_connections: Cell<usize>,
     pub(in crate::kafka) connection_bytes: Cell<usize>,
     pub(in crate::kafka) accepted: Cell<u64>,
+    pub(in crate::kafka) census: Census,
     pub(in crate::kafka) stopping: Cell<bool>,
 }
 
@@ -32,6 +34,7 @@ impl Server {
     /// The shard must have its [`Cluster`] and its [`Service`].
     pub fn new(shard: Rc<Shard>, config: Arc<BrokerConfig>, memory: NetworkMemory) -> Rc<Self> {
         let server = Rc::new(Self {
+            census: Census::new(shard.count()),
             cluster: shard.service(),
             service: shard.service(),
             shard,

@@ -22,6 +22,12 @@ pub struct Throttling {
     until: Cell<Option<Duration>>,
 }
 
+impl Throttling {
+    pub fn is_due(&self) -> bool {
+        self.until.get().is_some()
+    }
+}
+
 impl Connection {
     /// Waits out what the client was last told to, unless the quotas change first.
     pub(super) async fn serve_throttle(&self, until: Duration) -> Result<(), Close> {

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io;
+use std::net::TcpStream;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -30,6 +31,11 @@ pub trait Transport: AsyncRead + AsyncWrite + Unpin {
         buffer.truncate(filled + count);
         outcome
     }
+
+    /// `None` if it cannot move to another shard.
+    fn into_stream(self: Box<Self>) -> Option<TcpStream> {
+        None
+    }
 }
 
 impl Transport for Socket {
@@ -40,6 +46,10 @@ impl Transport for Socket {
         limit: usize,
     ) -> Poll<io::Result<usize>> {
         Socket::poll_append(self, cx, buffer, limit)
+    }
+
+    fn into_stream(self: Box<Self>) -> Option<TcpStream> {
+        Some(Socket::into_stream(*self))
     }
 }
 

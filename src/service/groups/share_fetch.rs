@@ -30,6 +30,12 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct ShareConnection(OnceCell<(Rc<Shard>, u64)>);
 
+impl ShareConnection {
+    pub fn is_used(&self) -> bool {
+        self.0.get().is_some()
+    }
+}
+
 pub struct ShareRequest {
     pub worker: Worker,
     pub session_epoch: i32,

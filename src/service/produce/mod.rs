@@ -19,12 +19,14 @@ pub use self::memory::RequestMemory;
 use super::{Caller, Service, WAVE};
 use crate::cluster::{Metadata, Route, Scatter, Topic};
 use crate::lifetime::Instructions;
-use crate::model::{ApiError, ErrorCode, PartitionName, TopicId};
+use crate::model::{ApiError, Codec, ErrorCode, PartitionName, ShardId, TopicId};
 use crate::partition::{Partition, Prepared, Produced};
 use crate::security::Operation;
 
 /// How much of an oversize request is being written at a time.
 const WAVE_BYTES: usize = 8 << 20;
+/// Inflating a batch of this size takes longer than crossing to another shard.
+const COSTLY_BYTES: usize = 16 << 10;
 
 /// A batch and where it goes, or why it is refused.
 type Job = Result<(Route, Prepared), ApiError>;
@@ -109,6 +111,16 @@ impl<'a, M: RequestMemory> Produce<'a, M> {
             }
         }
         self.jobs.push(job);
+    }
+
+    /// Where each batch would best have been checked. That is here if it was costly, which spreads the cost.
+    pub fn best_shards(&self) -> impl Iterator<Item = ShardId> {
+        self.jobs.iter().flatten().map(|((shard, _), batch)| {
+            match batch.header().codec != Codec::None && batch.size_bytes() >= COSTLY_BYTES {
+                true => self.service.shard.id(),
+                false => *shard,
+            }
+        })
     }
 
     /// Keeps the place of a batch that is refused unseen.

@@ -7,6 +7,7 @@ mod session;
 mod share;
 
 use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -23,6 +24,7 @@ use crate::kafka::server::transport::Close;
 use crate::kafka::wire::reply::Reply;
 use crate::model::{ApiError, ErrorCode};
 use crate::partition::Fetched;
+use crate::runtime::Budget;
 
 /// A fetch with no room for its list of partitions cannot wait for records. If it finds none, its
 /// answer is held back this long, so that the consumer does not spin.
@@ -48,6 +50,26 @@ impl State {
     /// The connection has written the answers that it had.
     pub fn note_written(&self, now: Duration) {
         self.appetite.note_written(now);
+    }
+
+    pub fn pack(&self) -> Packed {
+        Packed(
+            self.session.take().map(Session::pack),
+            self.appetite.clone(),
+        )
+    }
+}
+
+/// A [`State`] on its way to another shard.
+pub struct Packed(Option<Session<()>>, Appetite);
+
+impl Packed {
+    pub fn unpack(self, budget: &Rc<Budget>) -> State {
+        State {
+            session: Cell::new(self.0.and_then(|session| session.unpack(budget))),
+            fetches: Cell::new(0),
+            appetite: self.1,
+        }
     }
 }
 

@@ -89,6 +89,9 @@ impl Plan {
             asks: asks.into(),
         });
         let groups: Vec<_> = groups.collect();
+        context
+            .affinity
+            .note(groups.iter().map(|group| group.shard));
         let fetches = &context.fetch.fetches;
         fetches.set(fetches.get().wrapping_add(1));
         Self {

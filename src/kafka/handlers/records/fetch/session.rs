@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use kafka_protocol::messages::{FetchRequest, TopicName};
 use uuid::Uuid;
@@ -22,7 +23,7 @@ const WANTS_NO_SESSION: i32 = -1;
 /// Versions up to 12 name a topic, and later ones give its id.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum TopicRef {
-    Name(Rc<str>),
+    Name(Arc<str>),
     Id(TopicId),
 }
 
@@ -38,15 +39,40 @@ pub struct Entry {
 }
 
 #[derive(Default)]
-pub struct Session {
+pub struct Session<M = Option<Reservation>> {
     id: i32,
     next_epoch: i32,
     uses_ids: bool,
     entries: Vec<Entry>,
-    memory: Option<Reservation>,
+    memory: M,
+}
+
+impl<M> Session<M> {
+    fn with_memory<N>(self, memory: N) -> Session<N> {
+        Session {
+            id: self.id,
+            next_epoch: self.next_epoch,
+            uses_ids: self.uses_ids,
+            entries: self.entries,
+            memory,
+        }
+    }
+}
+
+impl Session<()> {
+    /// `None` if this shard has no room for it.
+    pub fn unpack(self, budget: &Rc<Budget>) -> Option<Session> {
+        let mut session = self.with_memory(None);
+        session.reserve(budget);
+        session.is_budgeted().then_some(session)
+    }
 }
 
 impl Session {
+    pub fn pack(self) -> Session<()> {
+        self.with_memory(())
+    }
+
     /// The session that `request` continues or starts, with the request's changes.
     pub async fn resume(
         previous: Option<Self>,

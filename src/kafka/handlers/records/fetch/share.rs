@@ -30,7 +30,7 @@ pub struct Lanes {
 }
 
 /// How one connection takes its responses.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Appetite {
     proven_bytes: Cell<usize>,
     has_lagged: Cell<bool>,

@@ -75,6 +75,7 @@ pub async fn start(context: Context, body: Bytes) -> Result<Answer, Close> {
         .ok()
         .filter(|&ms| ms > 0 && request.acks != 0);
     let timeout = timeout.map(|ms| Duration::from_millis(ms).max(LEAST_TIMEOUT));
+    context.affinity.note(produce.best_shards());
     let writes = produce.send(timeout).await;
     let (acks, wait_ms) = (request.acks, context.throttle(Some(produced)));
     Ok(Box::pin(async move {
