@@ -9,7 +9,7 @@ use crate::kafka::{NetworkMemory, Server};
 use crate::model::Limits;
 use crate::partition::Partitions;
 use crate::replication::Backlogs;
-use crate::runtime::Shard;
+use crate::runtime::{IoPool, Shard};
 use crate::storage::{lendable_bytes, room_for_logs};
 
 const MIB: usize = 1 << 20;
@@ -89,6 +89,13 @@ impl Shares {
             *limit = (*limit).min(on_each_shard * shards);
         }
         Ok(shares)
+    }
+}
+
+/// Faults in the shard's buffers, so that no read or write has to.
+pub async fn fill_pool(shard: Rc<Shard>) {
+    while IoPool::local().is_some_and(IoPool::grow) {
+        shard.scheduler().pause().await;
     }
 }
 

@@ -27,6 +27,7 @@ use crate::kafka::{self, Server};
 use crate::model::{BrokerConfig, ClusterConfig, Limits};
 use crate::partition::{Partitions, Resources};
 use crate::peer::{self, PeerTls};
+use crate::runtime::IoPool;
 use crate::runtime::{self, Acceptor, Report, Shard};
 use crate::security::Keyring;
 use crate::service::Service;
@@ -65,6 +66,11 @@ pub fn run(mut config: BrokerConfig) -> Result<()> {
     let asked = config.limits.clone();
     let in_cluster = config.cluster.is_some();
     let shares = Shares::split(config.memory_bytes, shards, in_cluster, &mut config.limits)?;
+    if let Err(error) = IoPool::reserve(shards, shares.storage_bytes + shares.key_bytes) {
+        tracing::warn!(
+            "cannot reserve addresses for buffers, so reads and writes are slower: {error}"
+        );
+    }
     let lowered = (asked, config.limits.clone());
     let open_files = runtime::raise_open_file_limit();
     // The other half is for segments, so that clients cannot keep the logs from being written.
@@ -269,6 +275,7 @@ fn assemble(shard: &Rc<Shard>, shard_config: ShardConfig) {
         std::future::ready(report)
     });
     shard.provide(partitions);
+    shard.spawn(memory::fill_pool(shard.clone()));
     shard.provide(match config.cluster.clone() {
         None => Cluster::single(shard.clone(), config.clone()),
         Some(cluster) => {

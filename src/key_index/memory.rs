@@ -1,11 +1,12 @@
 //! One shard's memory for all that grows with keys: tables, filters and the compaction map.
 //! Ended sets and aborted transactions are paid for from it too.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
 use crate::lifetime::KeyTable;
 use crate::runtime::Counter;
+use crate::storage::Store;
 
 /// With this many bits for each key, a filter passes about one new key in a thousand.
 const BEST_BITS_PER_KEY: u64 = 16;
@@ -29,6 +30,9 @@ pub struct KeyMemory {
     /// The partitions whose state is not small.
     state_count: Cell<usize>,
     pub disk_lookups: Counter,
+    /// Its cache has a loan of what is not needed here.
+    borrower: OnceCell<Rc<Store>>,
+    lent_bytes: Cell<usize>,
 }
 
 /// A filter's part of the memory, given back when dropped.
@@ -53,6 +57,31 @@ impl KeyMemory {
             state_bytes: Cell::new(0),
             state_count: Cell::new(0),
             disk_lookups: Counter::default(),
+            borrower: OnceCell::new(),
+            lent_bytes: Cell::new(0),
+        }
+    }
+
+    /// Lends a little more at each tick, since the allocator is slow to give back what was freed.
+    pub fn lend_to(&self, store: &Rc<Store>) {
+        let more = self.lent_bytes.get() + self.limit_bytes / 16;
+        self.lent_bytes.set(more.min(self.spare_bytes()));
+        let store = self.borrower.get_or_init(|| store.clone());
+        store.borrow_memory(self.lent_bytes.get());
+    }
+
+    /// What is in use may double, and be copied as it does, before it is counted again.
+    fn spare_bytes(&self) -> usize {
+        (self.limit_bytes / 4 * 3).saturating_sub(3 * self.used_bytes())
+    }
+
+    /// Must follow any growth.
+    fn recall_loan(&self) {
+        if let Some(store) = self.borrower.get()
+            && self.spare_bytes() < self.lent_bytes.get()
+        {
+            self.lent_bytes.set(self.spare_bytes());
+            store.borrow_memory(self.lent_bytes.get());
         }
     }
 
@@ -96,6 +125,7 @@ impl KeyMemory {
         self.table_bytes.update(|sum| sum + new_bytes - old_bytes);
         let (came, went) = (usize::from(new_bytes > 0), usize::from(old_bytes > 0));
         self.table_count.update(|count| count + came - went);
+        self.recall_loan();
     }
 
     pub(super) fn must_spill(&self, own_bytes: usize) -> bool {
@@ -115,6 +145,7 @@ impl KeyMemory {
         self.state_bytes.update(|sum| sum + new - old);
         self.state_count
             .update(|count| count + usize::from(new > 0) - usize::from(old > 0));
+        self.recall_loan();
     }
 
     pub(super) fn is_state_too_large(&self, own_bytes: usize) -> bool {
@@ -137,6 +168,7 @@ impl KeyMemory {
     pub(super) fn filter_share(self: &Rc<Self>, size_bytes: usize, keys: u64) -> FilterShare {
         self.filter_bytes.update(|sum| sum + size_bytes);
         self.filtered_keys.update(|sum| sum + keys);
+        self.recall_loan();
         FilterShare {
             memory: self.clone(),
             size_bytes,
@@ -144,10 +176,12 @@ impl KeyMemory {
         }
     }
 
-    /// Reserves what is free, or else a quarter. One compaction runs on a shard at a time.
-    pub fn reserve_map(&self) -> MapShare<'_> {
+    /// Reserves up to what is free, or else a quarter. One compaction runs on a shard at a time.
+    pub fn reserve_map(&self, wanted_bytes: usize) -> MapShare<'_> {
         let free = self.limit_bytes.saturating_sub(self.used_bytes());
-        self.map_bytes.set((free / 8 * 7).max(self.limit_bytes / 4));
+        let most = (free / 8 * 7).max(self.limit_bytes / 4);
+        self.map_bytes.set(most.min(wanted_bytes));
+        self.recall_loan();
         MapShare(self)
     }
 }
@@ -181,5 +215,24 @@ impl MapShare<'_> {
 impl Drop for MapShare<'_> {
     fn drop(&mut self) {
         self.0.map_bytes.set(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::simulation::World;
+    use crate::testing::simulation::one_log::OneLog;
+
+    #[test]
+    fn the_cache_has_the_memory_that_keys_leave_and_gives_it_back_at_once() {
+        let world = World::new(1);
+        let (rig, memory) = (OneLog::new(&world), KeyMemory::new(OneLog::MEMORY_BYTES));
+        let log = rig.open().unwrap();
+        (0..16).for_each(|_| memory.lend_to(&rig.store));
+        (0..70).for_each(|_| rig.write(&log, 30_000));
+        assert!(rig.store.cached_bytes() > OneLog::MEMORY_BYTES * 3 / 2);
+        memory.resize_table(0, OneLog::MEMORY_BYTES / 4);
+        assert!(rig.store.cached_bytes() < OneLog::MEMORY_BYTES);
     }
 }

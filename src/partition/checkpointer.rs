@@ -89,9 +89,11 @@ impl Checkpointer {
             done,
             "no entry is half applied"
         );
-        Reader::new(core, &self.state).review_segments();
+        let reader = Reader::new(core, &self.state);
+        reader.review_segments();
         self.state.borrow_mut().lifetimes.shrink();
-        let draft = core.log.draft(done);
+        let mut draft = core.log.draft(done);
+        draft.reusable_from = reader.reusable_from();
         let state = blob::serialize(&self.state.borrow().to_stored(), Vec::new());
         let (mut runs, retired_runs) = self.keys.snapshot();
         let unsaved = self.settler.take_unsaved_keys(&saving_keys);

@@ -1,4 +1,4 @@
-//! The process's allocator: mimalloc, except for very large blocks.
+//! The process's allocator: mimalloc, except for very large blocks and for buffers of direct I/O.
 //!
 //! mimalloc keeps freed memory for some seconds, and may place the next large block elsewhere. A few
 //! of the largest requests would then pass `--memory`, though only one is alive at a time.
@@ -9,16 +9,25 @@ use std::ptr;
 use mimalloc::MiMalloc;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
+use super::io_pool::{self, IoPool};
+
 /// Above any buffer of the steady state, which would otherwise pay for fresh pages each time.
 const MAPPED_BYTES: usize = 8 << 20;
 /// The least that the kernel aligns a mapping to.
 const PAGE_BYTES: usize = 4096;
+/// A smaller buffer is soon used again, and is better off in the processor's cache.
+const POOLED_BYTES: usize = 32 << 10;
 
 /// Maps a very large block on its own, so that the kernel has it back as soon as it is freed.
 pub struct Allocator;
 
 fn is_mapped(size: usize, layout: Layout) -> bool {
     size >= MAPPED_BYTES && layout.align() <= PAGE_BYTES
+}
+
+/// glommio allocates its own buffers, and only they are aligned like this.
+fn is_for_disk(layout: Layout) -> bool {
+    layout.align() == io_pool::BLOCK_BYTES && (POOLED_BYTES..MAPPED_BYTES).contains(&layout.size())
 }
 
 fn or_null(mapping: rustix::io::Result<*mut std::ffi::c_void>) -> *mut u8 {
@@ -37,11 +46,16 @@ fn map(size: usize) -> *mut u8 {
     or_null(mapping)
 }
 
-// SAFETY: where a block comes from depends only on its layout, which the caller must give again to
-// free or resize it. So each block goes back to where it came from, and both sources meet the layout.
+// SAFETY: a block's address says whether it is a pool's, and otherwise its layout says where it came
+// from. The caller must give both again, so each block goes back there, and all sources meet the layout.
 unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if is_for_disk(layout)
+            && let Some(buffer) = IoPool::local().and_then(|pool| pool.take(layout.size()))
+        {
+            return buffer;
+        }
         match is_mapped(layout.size(), layout) {
             true => map(layout.size()),
             // SAFETY: the caller's promises are passed on.
@@ -63,6 +77,7 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the block is live, and its layout says where it came from.
         unsafe {
             match is_mapped(layout.size(), layout) {
+                false if is_for_disk(layout) && IoPool::give_back(block, layout.size()) => {}
                 true => _ = mm::munmap(block.cast(), layout.size()),
                 false => MiMalloc.dealloc(block, layout),
             }
@@ -76,7 +91,7 @@ unsafe impl GlobalAlloc for Allocator {
         // that the new size makes a valid layout. A copy stays within the smaller of the two blocks.
         unsafe {
             match (is_mapped(old_size, layout), is_mapped(size, layout)) {
-                (false, false) => MiMalloc.realloc(block, layout, size),
+                (false, false) if !is_for_disk(layout) => MiMalloc.realloc(block, layout, size),
                 (true, true) => or_null(mm::mremap(
                     block.cast(),
                     old_size,

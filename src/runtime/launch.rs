@@ -7,9 +7,9 @@ use std::sync::mpsc;
 
 use glommio::{LocalExecutorBuilder, Placement};
 
-use super::Shard;
 use super::mesh::Ends;
 use super::stall::{Culprit, Timed};
+use super::{IoPool, Shard};
 use crate::model::ShardId;
 
 /// The process stays within the default memlock limit of 8 MiB. Half is left for the rings, and
@@ -60,6 +60,7 @@ pub fn run_shards<T: Send + 'static>(
         let (id, core) = (ShardId(index), cores[index % cores.len()]);
         let (main, report) = (main.take(), report.clone());
         let serve = async move || {
+            IoPool::attach(id);
             let shard = Shard::connect(id, count, ends).await;
             let Some(main) = main else {
                 shard.halted().await;

@@ -7,6 +7,7 @@ mod async_mutex;
 mod budget;
 mod deadlines;
 mod file_system;
+mod io_pool;
 mod launch;
 mod log_levels;
 mod log_limiter;
@@ -24,6 +25,7 @@ pub use allocator::Allocator;
 pub use async_mutex::{AsyncMutex, AsyncMutexGuard};
 pub use budget::{Budget, Reservation};
 pub use file_system::FileSystem;
+pub use io_pool::IoPool;
 #[cfg(test)]
 pub use launch::on_shards;
 pub use launch::{allowed_cores, probe_io_uring, run_shards};

@@ -5,14 +5,22 @@ use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
 use super::{FrameHeader, Frames, Seek, Segment};
+use crate::runtime::IoPool;
 
 /// What a chunk costs beyond its bytes: its place in two queues, and the allocator's share.
 const OVERHEAD_BYTES: usize = 320;
+/// Freeing more would hold the shard. The next insertion or tick goes on.
+const EVICTED_AT_ONCE: usize = 8192;
 
 /// One budget for all the segments of a shard. The oldest chunk goes first.
 pub struct Cache {
     limit_bytes: Cell<usize>,
     size_bytes: Cell<usize>,
+    /// The part of that which is not in the pool, and which the pool must therefore leave.
+    heap_bytes: Cell<usize>,
+    /// What the pool may have beyond the cache's limit, for reads and writes in flight.
+    buffer_bytes: usize,
+    pool: Option<&'static IoPool>,
     arrivals: RefCell<VecDeque<Arrival>>,
 }
 
@@ -20,6 +28,16 @@ struct Arrival {
     segment: Weak<Segment>,
     position: u64,
     cost_bytes: usize,
+    heap_bytes: usize,
+}
+
+/// Room for frames that are on their way in.
+pub struct Vacancy<'a>(&'a Cache, usize);
+
+impl Drop for Vacancy<'_> {
+    fn drop(&mut self) {
+        self.0.size_bytes.update(|size| size - self.1);
+    }
 }
 
 /// The cached frames of one segment, by position.
@@ -39,12 +57,28 @@ impl Chunk {
 }
 
 impl Cache {
-    pub fn new(limit_bytes: usize) -> Self {
-        Self {
+    pub fn new(limit_bytes: usize, buffer_bytes: usize) -> Self {
+        let cache = Self {
             limit_bytes: Cell::new(limit_bytes),
             size_bytes: Cell::new(0),
+            heap_bytes: Cell::new(0),
+            buffer_bytes,
+            pool: IoPool::local(),
             arrivals: RefCell::default(),
-        }
+        };
+        cache.evict();
+        cache
+    }
+
+    pub fn limit_bytes(&self) -> usize {
+        self.limit_bytes.get()
+    }
+
+    /// Frees the oldest chunks ahead of time, so that the pool has their blocks to give.
+    pub fn vacate(&self, bytes: usize) -> Vacancy<'_> {
+        self.size_bytes.update(|size| size + bytes);
+        self.evict();
+        Vacancy(self, bytes)
     }
 
     pub fn size_bytes(&self) -> usize {
@@ -57,12 +91,15 @@ impl Cache {
             return;
         };
         let cost_bytes = held_bytes + OVERHEAD_BYTES;
+        let heap_bytes = cost_bytes - usize::from(frames.is_pooled()) * held_bytes;
         self.size_bytes.update(|size| size + cost_bytes);
+        self.heap_bytes.update(|size| size + heap_bytes);
         self.evict();
         self.arrivals.borrow_mut().push_back(Arrival {
             segment: Rc::downgrade(segment),
             position,
             cost_bytes,
+            heap_bytes,
         });
         segment.chunks.borrow_mut().insert(Chunk {
             position,
@@ -72,20 +109,32 @@ impl Cache {
     }
 
     pub fn set_limit(&self, limit_bytes: usize) {
-        if limit_bytes < self.limit_bytes.replace(limit_bytes) {
-            self.evict();
-        }
+        self.limit_bytes.set(limit_bytes);
+        self.evict();
+    }
+
+    /// Gives the kernel what has come free since the limit fell.
+    pub fn trim(&self) {
+        self.evict();
+        self.pool.inspect(|pool| pool.trim());
     }
 
     fn evict(&self) {
         let mut arrivals = self.arrivals.borrow_mut();
+        let kept = arrivals.len().saturating_sub(EVICTED_AT_ONCE);
         while self.size_bytes.get() > self.limit_bytes.get()
+            && arrivals.len() > kept
             && let Some(oldest) = arrivals.pop_front()
         {
             self.size_bytes.update(|size| size - oldest.cost_bytes);
+            self.heap_bytes.update(|size| size - oldest.heap_bytes);
             if let Some(segment) = oldest.segment.upgrade() {
                 segment.chunks.borrow_mut().remove(oldest.position);
             }
+        }
+        if let Some(pool) = self.pool {
+            let room = self.limit_bytes.get().saturating_sub(self.heap_bytes.get());
+            pool.set_limit(room + self.buffer_bytes);
         }
     }
 }
@@ -106,6 +155,19 @@ impl Chunks {
     pub fn holds(&self, position: u64) -> bool {
         let after = self.0.partition_point(|chunk| chunk.position <= position);
         after > 0 && self.0[after - 1].end() > position
+    }
+
+    /// Where what is cached from `position` on ends, or a chunk's end after `most_bytes` of it.
+    pub fn end_of_run(&self, position: u64, most_bytes: usize) -> u64 {
+        let after = self.0.partition_point(|chunk| chunk.position <= position);
+        let mut end = position;
+        for chunk in self.0.range(after.saturating_sub(1)..) {
+            if chunk.position > end || end - position >= most_bytes as u64 {
+                break;
+            }
+            end = end.max(chunk.end());
+        }
+        end
     }
 
     fn insert(&mut self, new: Chunk) {

@@ -12,7 +12,7 @@ use super::log::TermStart;
 use super::memory::MANY_SEGMENTS;
 use super::segment::{MAX_COUNT, Stretch};
 use super::{Log, Segment, StorageError, Summary, Tip, blob};
-use crate::model::LogIndex;
+use crate::model::{LogIndex, Offset};
 use crate::runtime::Pacer;
 
 pub const FILE_NAME: &str = "checkpoint";
@@ -57,6 +57,8 @@ pub struct Draft {
     sealed: Vec<Rc<Segment>>,
     /// Not listed any more.
     retired: Vec<Rc<Segment>>,
+    /// A retired segment that starts here or later may stay for a while, to be written over.
+    pub reusable_from: Option<Offset>,
 }
 
 impl Log {
@@ -112,6 +114,7 @@ impl Log {
             manifest,
             sealed,
             retired: state.retired.clone(),
+            reusable_from: None,
         }
     }
 
@@ -126,7 +129,12 @@ impl Log {
         drop(draft.manifest);
         for some in draft.retired.chunks(MANY_SEGMENTS) {
             for segment in some {
-                segment.remove_retired_files(&self.store).await?;
+                let may_stay = |from| segment.summary().base_offset >= from;
+                if !(draft.reusable_from.is_some_and(may_stay)
+                    && self.keep_as_spare(segment).await?)
+                {
+                    segment.remove_retired_files(&self.store).await?;
+                }
             }
             // An erasure is reported once they are gone, so no power cut may bring them back.
             self.store.sync_dir(&self.dir).await?;

@@ -1,12 +1,8 @@
 //! The real disk: io_uring, `O_DIRECT` and `O_DSYNC`.
 
-use std::ffi::CString;
-use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use bytes::Bytes;
@@ -14,14 +10,10 @@ use glommio::GlommioError;
 use glommio::io::{BufferedFile, Directory, DmaFile, OpenOptions};
 
 use super::disk::{Access, Aligned, BLOCK, Disk, File, Io};
-use super::foreign_buffer;
+use super::{foreign_buffer, freeing};
 
 /// A read of this size is not copied.
 const LENT_BYTES: usize = 128 << 10;
-const FREED_AT_ONCE: u64 = 1 << 20;
-const RESTS_PER_FREEING: u32 = 3;
-/// A disk that takes this long is busy. Appends wait there anyway, and freeing must keep up with them.
-const SLOW_FREEING: Duration = Duration::from_millis(5);
 
 pub struct DirectDisk;
 
@@ -63,7 +55,10 @@ impl Disk for DirectDisk {
 
     fn sync_dir<'a>(&'a self, dir: &'a Path) -> Io<'a, ()> {
         Box::pin(async move {
-            let dir = Directory::open(dir).await.map_err(plain)?;
+            // glommio takes no relative path here.
+            let dir = Directory::open(std::path::absolute(dir)?)
+                .await
+                .map_err(plain)?;
             dir.sync().await.map_err(plain)?;
             dir.close().await.map_err(plain)
         })
@@ -75,24 +70,11 @@ impl Disk for DirectDisk {
     }
 
     fn remove<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
-        blocking(path, |path| match fs::symlink_metadata(&path) {
-            Ok(found) if found.is_dir() => fs::remove_dir_all(path),
-            Ok(found) if found.len() > FREED_AT_ONCE => remove_gradually(&path),
-            Ok(_) => fs::remove_file(path),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            Err(error) => Err(error),
-        })
+        blocking(path, |path| freeing::remove(&path))
     }
 
     fn free_bytes(&self, path: &Path) -> io::Result<u64> {
-        let path = CString::new(path.as_os_str().as_bytes())?;
-        let mut stats = std::mem::MaybeUninit::<libc::statvfs>::uninit();
-        // SAFETY: the path ends in a NUL, and `stats` has room for what the call writes.
-        if unsafe { libc::statvfs(path.as_ptr(), stats.as_mut_ptr()) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the call succeeded, so it filled `stats`.
-        let stats = unsafe { stats.assume_init() };
+        let stats = rustix::fs::statvfs(path)?;
         Ok(stats.f_bavail.saturating_mul(stats.f_frsize))
     }
 }
@@ -144,31 +126,12 @@ impl File for DmaFile {
     fn sync(&self) -> Io<'_, ()> {
         Box::pin(async { self.fdatasync().await.map_err(plain) })
     }
-}
 
-/// Freeing a whole segment at once keeps the disk from appends for as long as it takes to discard.
-fn remove_gradually(path: &Path) -> io::Result<()> {
-    let file = fs::OpenOptions::new().write(true).open(path);
-    fs::remove_file(path)?;
-    // It may have another name, which a repair or a backup gave it.
-    if let Ok(file) = file
-        && let Ok(found) = file.metadata()
-        && found.nlink() == 0
-    {
-        let (mut size, mut step) = (found.len(), FREED_AT_ONCE);
-        while size > 0 {
-            size = size.saturating_sub(step);
-            let started = Instant::now();
-            if file.set_len(size).is_err() {
-                break;
-            }
-            match started.elapsed() {
-                took if took < SLOW_FREEING => std::thread::sleep(took * RESTS_PER_FREEING),
-                _ => step *= 2,
-            }
-        }
+    fn has_other_names(&self) -> bool {
+        // SAFETY: the descriptor stays open while `self` is borrowed.
+        let file = unsafe { BorrowedFd::borrow_raw(self.as_raw_fd()) };
+        !rustix::fs::fstat(file).is_ok_and(|found| found.st_nlink == 1)
     }
-    Ok(())
 }
 
 fn blocking<T: Send + 'static>(

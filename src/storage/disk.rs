@@ -61,6 +61,11 @@ pub trait File {
 
     /// Makes durable whatever can be read from the file, whoever wrote it.
     fn sync(&self) -> Io<'_, ()>;
+
+    /// Whether a hard link, as a repair or an operator's copy makes, shares its bytes.
+    fn has_other_names(&self) -> bool {
+        false
+    }
 }
 
 /// Whole blocks of memory that direct I/O can write from, filled from the front.

@@ -74,6 +74,11 @@ impl FrameHeader {
     }
 
     #[inline]
+    pub fn peek_index(bytes: &[u8]) -> Option<u64> {
+        Some(u64::from_le_bytes(*bytes.get(8..)?.first_chunk()?))
+    }
+
+    #[inline]
     pub fn decode_unchecked(bytes: &[u8]) -> Option<Self> {
         let mut fields = &bytes.first_chunk::<{ Self::SIZE }>()?[4..];
         Some(Self {
@@ -177,6 +182,10 @@ impl Frames {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub(super) fn is_pooled(&self) -> bool {
+        crate::runtime::IoPool::holds(self.0.as_ptr())
     }
 
     pub fn headers(&self) -> impl Iterator<Item = FrameHeader> {

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::memory::{MANY_SEGMENTS, WRITE_BYTES};
 use super::segment::SegmentId;
+use super::spare::Reuse;
 use super::writer::Writer;
 use super::{Frame, FrameHeader, Segment, StorageError, Store};
 use crate::model::{LeaderEpoch, LogIndex, Offset};
@@ -84,8 +85,9 @@ pub(super) struct State {
     pub queue: VecDeque<Frame>,
     pub writer: Option<Writer>,
     pub is_flushing: bool,
-    /// Full segments whose spare space is being given back, off the path of appends.
-    pub finishing: usize,
+    pub reuse: Reuse,
+    /// Tasks that change a file off the path of appends.
+    pub chores: usize,
     /// Whether anything was read or written since [`Log::rest`] last looked.
     pub was_used: bool,
     pub failure: Option<StorageError>,
@@ -265,6 +267,9 @@ impl Log {
             written.frames,
             written.held_bytes,
         );
+        if let Some(zeroing) = writer.zero_ahead(&self.store) {
+            self.start_chore(zeroing);
+        }
         let mut state = self.state.borrow_mut();
         state.durable = Tip::after(&last);
         state.writer = Some(writer);
@@ -290,34 +295,39 @@ impl Log {
 
     /// The writer of the open segment, or of a new one if `next` does not fit in that.
     async fn writer_for(self: &Rc<Self>, next: &FrameHeader) -> Result<Writer, StorageError> {
+        let room = self.segment_bytes();
+        let fits =
+            |open: &Rc<Segment>| open.summary().size_bytes + next.size_bytes() as u64 <= room;
+        if self.open_segment().is_some_and(|open| !fits(&open)) {
+            self.note_full_segment();
+            self.cut_off_old_bytes().await;
+            self.failure().map_or(Ok(()), Err)?;
+        }
         let (open, writer) = (self.open_segment(), self.state.borrow_mut().writer.take());
-        let fits = |open: &Rc<Segment>| {
-            open.summary().size_bytes + next.size_bytes() as u64 <= self.segment_bytes()
-        };
         match (open.filter(fits), writer) {
             (Some(_), Some(writer)) => Ok(writer),
             (Some(open), None) => Writer::resume(&self.store, open).await,
             (None, full) => {
                 self.state.borrow_mut().last_is_open = false;
                 if let Some(full) = full {
-                    self.finish_later(full);
+                    self.start_chore(full.finish());
                 }
                 self.create_dir().await?;
                 let id = SegmentId {
                     first_index: next.index,
                     generation: 0,
                 };
-                Writer::create(&self.store, &self.dir, id).await
+                self.start_segment(id).await
             }
         }
     }
 
-    fn finish_later(self: &Rc<Self>, writer: Writer) {
-        self.state.borrow_mut().finishing += 1;
+    fn start_chore(self: &Rc<Self>, chore: impl Future<Output = ()> + 'static) {
+        self.state.borrow_mut().chores += 1;
         let log = self.clone();
         self.store.scheduler.spawn(Box::pin(async move {
-            writer.finish().await;
-            log.state.borrow_mut().finishing -= 1;
+            chore.await;
+            log.state.borrow_mut().chores -= 1;
             log.progress.notify();
         }));
     }
@@ -325,7 +335,7 @@ impl Log {
     /// Takes the turn to write, once no file is being changed outside it.
     pub(super) async fn quiet(&self) -> impl Drop {
         let turn = self.writing.lock().await;
-        let is_quiet = || (self.state.borrow().finishing == 0).then_some(());
+        let is_quiet = || (self.state.borrow().chores == 0).then_some(());
         self.progress.until(is_quiet).await;
         turn
     }
@@ -342,6 +352,7 @@ impl Log {
     /// Ends the open segment. The next append starts another.
     pub async fn seal(&self) {
         let _turn = self.writing.lock().await;
+        self.cut_off_old_bytes().await;
         // After a failed write the file may hold more than we know of, which recovery must see.
         if self.failure().is_none() {
             self.state.borrow_mut().last_is_open = false;
@@ -374,9 +385,12 @@ impl Log {
         let in_use = std::mem::take(&mut self.state.borrow_mut().in_use);
         in_use.iter().for_each(|segment| segment.release());
         self.finish_writer().await;
+        // Recovery removes it otherwise.
+        self.remove_spare().await.ok();
     }
 
     pub(super) async fn finish_writer(&self) {
+        self.cut_off_old_bytes().await;
         let writer = self.state.borrow_mut().writer.take();
         if let Some(writer) = writer {
             writer.finish().await;

@@ -27,6 +27,7 @@ pub struct Memory {
     /// Those beyond the first of each log.
     segments: Cell<usize>,
     lent_bytes: Cell<usize>,
+    borrowed_bytes: Cell<usize>,
     pub reads: Rc<Budget>,
     pub writes: Rc<Budget>,
 }
@@ -49,6 +50,7 @@ impl Memory {
             logs: Cell::new(0),
             segments: Cell::new(0),
             lent_bytes: Cell::new(0),
+            borrowed_bytes: Cell::new(0),
             reads: Budget::new(buffer_bytes),
             writes: Budget::new(buffer_bytes),
         }
@@ -57,7 +59,8 @@ impl Memory {
     /// Stored data may hold more logs and segments than there is room for, and must still be served.
     pub fn cache_bytes(&self) -> usize {
         let lists = self.logs.get() * LOG_BYTES + self.segments.get() * SEGMENT_BYTES;
-        let left = (self.size_bytes / 8 * 7).saturating_sub(lists + self.lent_bytes.get());
+        let all = self.size_bytes / 8 * 7 + self.borrowed_bytes.get();
+        let left = all.saturating_sub(lists + self.lent_bytes.get());
         left.max(self.size_bytes / 16)
     }
 
@@ -77,6 +80,17 @@ impl Store {
     pub fn lend_memory(&self, bytes: usize) {
         self.memory.lent_bytes.set(bytes);
         self.cache.set_limit(self.memory.cache_bytes());
+    }
+
+    /// Lets the cache be larger by this much, until the next call. A store that was given no cache gets none.
+    pub fn borrow_memory(&self, bytes: usize) {
+        let bytes = bytes * usize::from(self.memory.size_bytes > 0);
+        self.memory.borrowed_bytes.set(bytes);
+        self.cache.set_limit(self.memory.cache_bytes());
+    }
+
+    pub fn trim_memory(&self) {
+        self.cache.trim();
     }
 }
 

@@ -1,7 +1,10 @@
 //! Finds frames in the cache or on disk, and reads ahead.
 
+use std::iter::successors;
 use std::ops::Range;
 use std::rc::Rc;
+
+use futures_util::future::join_all;
 
 use super::segment::Stretch;
 use super::{Context, FrameHeader, Frames, Log, Segment, StorageError, Summary};
@@ -10,6 +13,8 @@ use crate::model::{LogIndex, Offset};
 pub(super) const MAX_READ_BYTES: usize = 1 << 20;
 /// On one shard.
 const MAX_READS_AHEAD: usize = 4;
+/// The reads that one of those has in flight.
+const MAX_DEPTH: usize = 4;
 /// Of one log.
 const MAX_SEGMENTS_IN_USE: usize = 4;
 
@@ -73,8 +78,9 @@ impl Log {
                 },
             };
             let mut disk_bytes = if was_cached { 0 } else { frames.size_bytes() };
-            if want_bytes >= MAX_READ_BYTES / 2 && self.read_ahead(segment, end) {
-                disk_bytes += self.store.memory.read_bytes();
+            if want_bytes >= MAX_READ_BYTES / 2 {
+                let started = self.read_ahead(segment, end, self.depth_for(want_bytes));
+                disk_bytes += started * self.store.memory.read_bytes();
             }
             return Ok((frames, disk_bytes));
         }
@@ -188,28 +194,50 @@ impl Log {
         Err(StorageError::damaged(&segment.path, start, cause))
     }
 
-    /// Says whether it started a read.
-    fn read_ahead(&self, segment: Rc<Segment>, position: u64) -> bool {
-        let is_missing = |segment: &Segment, position| {
-            position < segment.summary().size_bytes && !segment.chunks.borrow().holds(position)
+    /// Keeps up to twice `depth` reads cached after `position`. Says how many it started.
+    fn read_ahead(&self, segment: Rc<Segment>, position: u64, depth: usize) -> usize {
+        let read_bytes = self.store.memory.read_bytes();
+        let start = segment
+            .chunks
+            .borrow()
+            .end_of_run(position, (depth - 1) * read_bytes + 1);
+        let is_missing = move |segment: &Segment| {
+            start < segment.summary().size_bytes && !segment.chunks.borrow().holds(start)
         };
-        if !is_missing(&segment, position) || self.store.reads_ahead.get() >= MAX_READS_AHEAD {
-            return false;
+        if !is_missing(&segment)
+            || start - position > ((depth - 1) * read_bytes) as u64
+            || segment.is_reading_ahead.get()
+            || self.store.reads_ahead.get() >= MAX_READS_AHEAD
+        {
+            return 0;
         }
         self.note_use(&segment);
         let store = self.store.clone();
         store.reads_ahead.update(|count| count + 1);
+        segment.is_reading_ahead.set(true);
         self.store.scheduler.spawn(Box::pin(async move {
             let _turn = segment.loading.lock().await;
             let stretches = segment.stretches.borrow().clone();
-            if let Some(stretches) = stretches.filter(|_| is_missing(&segment, position)) {
-                let range = extent(&segment, &stretches, position, store.memory.read_bytes());
+            if let Some(stretches) = stretches.filter(|_| is_missing(&segment)) {
+                let from = |start| Some(extent(&segment, &stretches, start, read_bytes));
+                let ranges = successors(from(start), |last| from(last.end)).take(depth);
+                let ranges = ranges.take_while(|range| !range.is_empty());
                 // The reader who needs these frames will meet the same error, and report it.
-                read_range(&store, &segment, range).await.ok();
+                join_all(ranges.map(|range| read_range(&store, &segment, range))).await;
             }
+            segment.is_reading_ahead.set(false);
             store.reads_ahead.update(|count| count - 1);
         }));
-        true
+        depth
+    }
+
+    /// Only a reader that goes through all has several reads in flight, since there are few such.
+    fn depth_for(&self, want_bytes: usize) -> usize {
+        let room = self.store.cache.limit_bytes() / 16 / self.store.memory.read_bytes();
+        match want_bytes {
+            usize::MAX => room.clamp(1, MAX_DEPTH),
+            _ => 1,
+        }
     }
 
     fn note_use(&self, segment: &Rc<Segment>) {
@@ -243,6 +271,7 @@ async fn read_range(
     let _room = store.memory.reads.reserve(length).await;
     let file = segment.file(store).await?;
     let started = store.scheduler.uptime();
+    let vacancy = store.cache.vacate(length);
     let mut bytes = file
         .read(range.start, length)
         .await
@@ -252,6 +281,7 @@ async fn read_range(
         .read_latency
         .record(store.scheduler.uptime() - started);
     store.stats.read_bytes.add(length as u64);
+    drop(vacancy);
     let frames = Frames::take_checked(&mut bytes, segment.summary().salt);
     store
         .cache

@@ -238,7 +238,8 @@ impl Tail {
         let rest = summary.size_bytes..self.file_size;
         let mut scanner = Scanner::new(self.file.clone(), path, summary.salt, rest);
         scanner.max_read_bytes = store.memory.read_bytes();
-        while let Some(later) = scanner.skip_to_next_header().await? {
+        let indexes = scanner.indexes_after(summary.last_index);
+        while let Some(later) = scanner.skip_to_next_header(&indexes).await? {
             if later.durable_index > summary.last_index {
                 let cause = "a frame that was durable does not match its CRC";
                 return Err(StorageError::damaged(path, summary.size_bytes, cause));

@@ -17,8 +17,8 @@ impl Log {
             .until(|| (!self.state.borrow().is_flushing).then_some(()))
             .await;
         let _turn = self.quiet().await;
-        self.failure().map_or(Ok(()), Err)?;
         self.finish_writer().await;
+        self.failure().map_or(Ok(()), Err)?;
         // From the back, so that a crash leaves the log's beginning.
         while let Some(last) = self
             .last_segment()
@@ -125,6 +125,7 @@ impl Log {
             .filter(|segment| segment.summary().last_index <= kept);
         let segments: Vec<_> = own.chain(added).cloned().collect();
         let _turn = self.quiet().await;
+        self.cut_off_old_bytes().await;
         // Recovery would take these for the new log's next segments. Their entries follow one
         // that conflicts with the leader's, so none of them was committed.
         for name in self.store.list(&self.dir).await?.iter().rev() {

@@ -1,12 +1,13 @@
 //! Walks a segment's file without its index, for recovery, for rebuilding and for inspection.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 use std::rc::Rc;
 
 use bytes::Bytes;
 
 use super::{BLOCK, Context, File, FrameHeader, Frames, StorageError};
+use crate::model::LogIndex;
 
 const READ_BYTES: usize = 1 << 20;
 /// Most scans are of an empty or short tail, so they start small.
@@ -56,8 +57,18 @@ impl<'a> Scanner<'a> {
         Ok((!frames.is_empty()).then_some(frames))
     }
 
-    /// Moves on by at least a byte to the next sound header, and gives it.
-    pub async fn skip_to_next_header(&mut self) -> Result<Option<FrameHeader>, StorageError> {
+    /// The indexes that frames in the rest can have, if none has been swept and the last before them has this one.
+    pub fn indexes_after(&self, last: LogIndex) -> RangeInclusive<u64> {
+        let frames = self.rest.end.saturating_sub(self.rest.start) / FrameHeader::SIZE as u64;
+        last.0 + 1..=last.0.saturating_add(frames + 1)
+    }
+
+    /// Moves on by at least a byte to the next sound header with one of these indexes, and gives it.
+    /// Among the old bytes of a reused file, a CRC alone would now and then match by chance.
+    pub async fn skip_to_next_header(
+        &mut self,
+        indexes: &RangeInclusive<u64>,
+    ) -> Result<Option<FrameHeader>, StorageError> {
         self.rest.start += 1;
         loop {
             let bytes = self.read(self.read_bytes).await?;
@@ -65,7 +76,7 @@ impl<'a> Scanner<'a> {
             if places == 0 {
                 return Ok(None);
             }
-            if let Some((at, header)) = find_header(&bytes, self.salt) {
+            if let Some((at, header)) = find_header(&bytes, self.salt, indexes) {
                 self.rest.start += at as u64;
                 self.read_bytes = FIRST_READ_BYTES;
                 return Ok(Some(header));
@@ -83,11 +94,19 @@ impl<'a> Scanner<'a> {
     }
 }
 
-fn find_header(bytes: &[u8], salt: u32) -> Option<(usize, FrameHeader)> {
+fn find_header(
+    bytes: &[u8],
+    salt: u32,
+    indexes: &RangeInclusive<u64>,
+) -> Option<(usize, FrameHeader)> {
     // Nearly all of what follows a log's end is preallocated space, which is quick to rule out.
     let is_zero = |part: &[u8]| part.iter().fold(0, |all, byte| all | byte) == 0;
     let blocks = bytes.chunks(BLOCK);
     let used = blocks.len() - blocks.rev().take_while(|block| is_zero(block)).count();
     let end = bytes.len().min(used * BLOCK);
-    (0..end).find_map(|at| Some((at, FrameHeader::decode(&bytes[at..], salt)?)))
+    let may_start =
+        |&at: &usize| FrameHeader::peek_index(&bytes[at..]).is_some_and(|it| indexes.contains(&it));
+    (0..end)
+        .filter(may_start)
+        .find_map(|at| Some((at, FrameHeader::decode(&bytes[at..], salt)?)))
 }

@@ -189,6 +189,7 @@ pub struct Segment {
     pub(super) chunks: RefCell<Chunks>,
     /// Readers take turns at the disk, so that none reads what another is just bringing in.
     pub(super) loading: AsyncMutex,
+    pub(super) is_reading_ahead: Cell<bool>,
     /// Set once it has left its log. Its file may then go at any time.
     pub(super) retired: Cell<bool>,
 }
@@ -204,6 +205,7 @@ impl Segment {
             file: RefCell::default(),
             chunks: RefCell::default(),
             loading: AsyncMutex::default(),
+            is_reading_ahead: Cell::new(false),
             retired: Cell::new(false),
         })
     }
@@ -323,9 +325,13 @@ impl Segment {
 
     /// For a segment whose entries a checkpoint accounts for without it.
     pub(super) async fn remove_retired_files(&self, store: &Store) -> Result<(), StorageError> {
-        self.file.take();
-        store.remove(&self.index_path()).await?;
+        self.remove_index(store).await?;
         store.remove(&self.path).await
+    }
+
+    pub(super) async fn remove_index(&self, store: &Store) -> Result<(), StorageError> {
+        self.file.take();
+        store.remove(&self.index_path()).await
     }
 
     fn index_path(&self) -> PathBuf {

@@ -9,7 +9,7 @@ use super::cache::Cache;
 use super::memory::Memory;
 use super::{Access, Context, Disk, File, StorageError};
 use crate::model::FormatLevel;
-use crate::runtime::{Counter, Histogram, Scheduler};
+use crate::runtime::{Counter, Histogram, IoPool, Scheduler};
 
 /// Lives on one shard.
 pub struct Store {
@@ -37,6 +37,7 @@ pub struct DiskStats {
     pub read_latency: Histogram,
     pub written_bytes: Counter,
     pub read_bytes: Counter,
+    pub reused_segments: Counter,
 }
 
 impl Store {
@@ -53,7 +54,7 @@ impl Store {
             disk,
             root,
             has_witness_folder: Cell::new(false),
-            cache: Cache::new(memory.cache_bytes()),
+            cache: Cache::new(memory.cache_bytes(), memory_bytes / 16),
             memory,
             reads_ahead: Cell::new(0),
             queued_bytes: Cell::new(0),
@@ -88,6 +89,11 @@ impl Store {
 
     pub fn cached_bytes(&self) -> usize {
         self.cache.size_bytes()
+    }
+
+    /// The huge pages that the cache and the transfers in flight share.
+    pub fn pooled_bytes(&self) -> usize {
+        IoPool::local().map_or(0, IoPool::size_bytes)
     }
 
     pub async fn open(&self, path: &Path, access: Access) -> Result<Rc<dyn File>, StorageError> {

@@ -28,6 +28,7 @@ pub struct Survey {
 }
 
 pub struct Part {
+    id: SegmentId,
     pub path: PathBuf,
     salt: u32,
     /// The stretches of the file that hold sound frames.
@@ -95,6 +96,7 @@ impl Survey {
     ) -> Result<(), StorageError> {
         let damage_before = self.damage.len();
         let mut part = Part {
+            id,
             path: self.dir.join(id.file_name()),
             salt: 0,
             sound: Vec::new(),
@@ -155,7 +157,7 @@ impl Survey {
                 if from >= durable_bytes && !self.was_durable(&file, part, rest).await? {
                     return Ok(());
                 }
-                match scanner.skip_to_next_header().await? {
+                match scanner.skip_to_next_header(&(1..=u64::MAX)).await? {
                     Some(_) => continue,
                     None => return Ok(()),
                 }
@@ -195,7 +197,12 @@ impl Survey {
             rest.start - 1..rest.end,
         );
         let mut has_frames = false;
-        while let Some(later) = scanner.skip_to_next_header().await? {
+        let indexes = match part.id.generation {
+            // After a lost segment, the tip is far behind this file.
+            0 => scanner.indexes_after(self.tip.index.max(part.id.first_index.previous())),
+            _ => 1..=u64::MAX,
+        };
+        while let Some(later) = scanner.skip_to_next_header(&indexes).await? {
             has_frames = true;
             if later.durable_index > self.tip.index || self.tip.index < self.manifest.applied {
                 return Ok(true);

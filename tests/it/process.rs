@@ -6,7 +6,9 @@ use std::process::Command;
 
 use kafka_protocol::messages::{DescribeClusterRequest, FetchRequest};
 
-use crate::harness::{BINARY, Broker, RawBatch, Wire, fetch_request, free_port, numbered};
+use crate::harness::{
+    BINARY, Broker, RawBatch, Wire, eventually, fetch_request, free_port, numbered,
+};
 
 /// The one line that a start which must fail prints.
 fn refusal(mut command: Command) -> String {
@@ -147,4 +149,19 @@ fn the_admin_port_counts_requests_on_all_shards_and_knows_its_routes() {
     );
     let statuses = ["/ready?verbose", "/metrics", "/"].map(|path| broker.http(path).0);
     assert_eq!(statuses, [200, 200, 404]);
+}
+
+#[test]
+fn buffers_for_the_disk_are_faulted_in_at_the_start_and_may_have_huge_pages() {
+    let broker = Broker::start();
+    eventually("the pools are filled", || {
+        broker.metric("whittle_io_pool_bytes", "") > 100e6
+    });
+    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+    let setting = read("/sys/kernel/mm/transparent_hugepage/enabled");
+    if setting.contains("[madvise]") {
+        let mappings = read(&format!("/proc/{}/smaps", broker.pid()));
+        let is_eligible = |line: &str| line.starts_with("THPeligible") && line.ends_with('1');
+        assert!(mappings.lines().any(is_eligible));
+    }
 }

@@ -19,6 +19,10 @@ use crate::storage::{StorageError, StoredFrame};
 const ENDED_PER_COMMAND: u64 = 1 << 19;
 const MAP_PARTS: usize = 64;
 const RECORDS_PER_LOOK: usize = 1024;
+/// Their misses of the processor's cache overlap.
+const PROBES_AT_ONCE: usize = 64;
+/// In a map that has just doubled, and is counted as if it were about to again.
+const MAP_BYTES_PER_KEY: usize = 128;
 
 /// The latest offset of each key. It is cut up, so that no part's growth stalls the shard.
 struct KeyMap(Vec<DigestMap<Offset>>);
@@ -26,6 +30,11 @@ struct KeyMap(Vec<DigestMap<Offset>>);
 impl KeyMap {
     fn part(&mut self, digest: Digest) -> &mut DigestMap<Offset> {
         &mut self.0[digest.high as usize % MAP_PARTS]
+    }
+
+    fn prefetch(&mut self, probes: &[(Digest, Offset)]) {
+        (probes.iter()).for_each(|&(key, _)| self.part(key).prefetch_place(key));
+        (probes.iter()).for_each(|&(key, _)| self.part(key).prefetch_entry(key));
     }
 
     /// Whether one more doubling of a part that is nearly full could pass the limit.
@@ -39,6 +48,8 @@ impl KeyMap {
 struct Pass<'a> {
     cleaner: &'a Cleaner,
     latest: KeyMap,
+    /// Records that the map has yet to be asked about.
+    probes: Vec<(Digest, Offset)>,
     found: Cleaning,
     found_count: u64,
     generation: u64,
@@ -85,10 +96,13 @@ impl Cleaner {
     }
 
     pub(super) async fn compact(&self, dirty: Range<Offset>) -> Result<(), JobError> {
-        let memory = self.core.shared.key_memory.reserve_map();
+        let keys = self.reader.count_live(dirty.clone()) as usize + RECORDS_PER_LOOK;
+        let memory =
+            (self.core.shared.key_memory).reserve_map(keys.saturating_mul(MAP_BYTES_PER_KEY));
         let mut pass = Pass {
             cleaner: self,
             latest: KeyMap(vec![DigestMap::default(); MAP_PARTS]),
+            probes: Vec::new(),
             found: Cleaning::default(),
             found_count: 0,
             generation: self.sequencer.generation(),
@@ -135,19 +149,13 @@ impl Pass<'_> {
                         let Some(key) = record.key.map(|key| seed.of_key(key)) else {
                             return self.end(record.offset);
                         };
-                        let latest = self
-                            .latest
-                            .part(key)
-                            .get_or_insert_with(key, || record.offset);
-                        let older = std::mem::replace(latest, record.offset);
-                        if older != record.offset {
-                            self.end(older);
-                        }
+                        self.queue_probe(key, record.offset, Self::note_latest);
                         if record.value.is_none() {
                             self.found.tombstones.insert(record.offset);
                         }
                     })
                     .await?;
+                self.probe(Self::note_latest);
                 if let Some(offset) = full_at {
                     return Ok(offset);
                 }
@@ -190,15 +198,48 @@ impl Pass<'_> {
             cleaner
                 .reader
                 .visit_live(&frame, &clean, |_, record| {
-                    let key = record.key.map(|key| seed.of_key(key));
-                    if key.is_some_and(|key| self.latest.part(key).get(key).is_some()) {
-                        self.end(record.offset);
+                    if let Some(key) = record.key {
+                        self.queue_probe(seed.of_key(key), record.offset, Self::end_if_mapped);
                     }
                 })
                 .await?;
+            self.probe(Self::end_if_mapped);
             self.append_if_large().await?;
         }
         Ok(())
+    }
+
+    fn queue_probe(
+        &mut self,
+        key: Digest,
+        offset: Offset,
+        act: impl Fn(&mut Self, Digest, Offset),
+    ) {
+        self.probes.push((key, offset));
+        if self.probes.len() >= PROBES_AT_ONCE {
+            self.probe(act);
+        }
+    }
+
+    fn probe(&mut self, act: impl Fn(&mut Self, Digest, Offset)) {
+        let mut probes = std::mem::take(&mut self.probes);
+        self.latest.prefetch(&probes);
+        (probes.drain(..)).for_each(|(key, offset)| act(self, key, offset));
+        self.probes = probes;
+    }
+
+    fn note_latest(&mut self, key: Digest, offset: Offset) {
+        let latest = self.latest.part(key).get_or_insert_with(key, || offset);
+        let older = std::mem::replace(latest, offset);
+        if older != offset {
+            self.end(older);
+        }
+    }
+
+    fn end_if_mapped(&mut self, key: Digest, offset: Offset) {
+        if self.latest.part(key).get(key).is_some() {
+            self.end(offset);
+        }
     }
 
     fn header_of(&self, frame: &StoredFrame) -> Result<BatchHeader, StorageError> {

@@ -90,7 +90,7 @@ impl Cleaner {
                 .collect(),
             found: DryRun::default(),
         };
-        let memory = self.core.shared.key_memory.reserve_map();
+        let memory = self.core.shared.key_memory.reserve_map(usize::MAX);
         let most_entries = (memory.size_bytes() / ENTRY_BYTES).max(PARTS);
         // Each is the digests that leave this remainder by this power of two.
         let mut slices = vec![(0, 1)];

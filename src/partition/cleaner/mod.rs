@@ -34,6 +34,8 @@ pub const TICK: Duration = Duration::from_millis(TICK_MS as u64);
 const CROWDED_SEGMENT_MS: i64 = 60_000;
 /// Files that were not used for this long, or up to twice that, are closed.
 const REST: Duration = Duration::from_secs(30);
+/// The longest that a freed segment's bytes wait to be written over.
+const OLD_BYTES_STAY: Duration = Duration::from_secs(60);
 
 /// Kinds of work. Each has its own queue, so that a long job holds up no deadline of another kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +133,7 @@ impl Cleaner {
                 let rest_due = self.schedule.rest_at.get();
                 self.should_seal(clock)
                     | self.is_expiry_due(clock)
+                    | self.should_erase_old_bytes(clock)
                     | self.keys.damage().is_some()
                     | checkpoint_due.is_some_and(|due| clock.has_passed(due, 0))
                     | rest_due.is_some_and(|due| clock.has_reached(due))
@@ -162,6 +165,9 @@ impl Cleaner {
         if self.should_seal(clock) {
             self.core.log.seal().await;
         }
+        if self.should_erase_old_bytes(clock) {
+            self.core.log.erase_old_bytes().await?;
+        }
         if self.keys.damage().is_some() {
             self.settler.repair_key_index().await?;
         }
@@ -187,6 +193,12 @@ impl Cleaner {
             self.checkpointer.checkpoint().await?;
         }
         expired
+    }
+
+    fn should_erase_old_bytes(&self, clock: &mut Clock) -> bool {
+        (self.core.log.old_bytes()).any(|old| {
+            self.reader.must_erase_old(old) || clock.has_reached(old.since + OLD_BYTES_STAY)
+        })
     }
 
     fn should_seal(&self, clock: &mut Clock) -> bool {

@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use super::Reader;
 use crate::model::LogIndex;
-use crate::storage::{Segment, Summary};
+use crate::model::Offset;
+use crate::storage::{OldBytes, Segment, Summary};
 
 const REVIEWED_AT_ONCE: usize = 64;
 
@@ -92,6 +93,19 @@ impl Reader {
             })
     }
 
+    /// The bytes of freed segments may stay for a while, if they are from this offset on.
+    pub fn reusable_from(&self) -> Option<Offset> {
+        let has_deadline = self.core.config().max_compaction_lag_ms < i64::MAX;
+        let erased_below = self.state().lifetimes.erasure.map(|it| it.below);
+        (!has_deadline && !self.core.shared.is_disk_full())
+            .then(|| erased_below.unwrap_or(Offset(0)))
+    }
+
+    /// Whether what is left of a freed segment must go at once.
+    pub fn must_erase_old(&self, old: OldBytes) -> bool {
+        self.reusable_from().is_none_or(|from| old.from < from)
+    }
+
     /// Whether this replica has applied the entry, and no file holds what an erasure up to it was about.
     pub fn has_erased_through(&self, index: LogIndex) -> bool {
         if self.done() < index {
@@ -102,6 +116,7 @@ impl Reader {
             let is_due = |segment: &Rc<Segment>| self.must_erase(&segment.summary());
             !self.core.log.segments().iter().any(is_due)
                 && !self.core.log.has_retired_files()
+                && !self.core.log.old_bytes().any(|it| self.must_erase_old(it))
                 && !self.core.agenda.are_sweeps_held()
         }
     }

@@ -70,6 +70,11 @@ impl Partitions {
             store.cached_bytes() as u64,
         );
         gauge(
+            "whittle_io_pool_bytes",
+            "Memory in the pool for direct I/O, which holds most of the cache.",
+            store.pooled_bytes() as u64,
+        );
+        gauge(
             "whittle_key_memory_bytes",
             "Memory in key indexes and the compaction map.",
             shared.key_memory.used_bytes() as u64,
@@ -137,6 +142,11 @@ impl Partitions {
             "whittle_disk_written_bytes_total",
             "Bytes written to segments, padding included.",
             &store.stats.written_bytes,
+        );
+        counter(
+            "whittle_segments_reused_total",
+            "Segments that were written over the file of a freed one.",
+            &store.stats.reused_segments,
         );
         counter(
             "whittle_disk_read_bytes_total",

@@ -318,6 +318,8 @@ impl Partitions {
         shared.producers.set(producers.sum());
         let open = Vec::from_iter(open.iter().map(|it| it.cleaner().clone()));
         self.jobs.trim_key_memory(shared, &open);
+        shared.key_memory.lend_to(&shared.store);
+        shared.store.trim_memory();
         let mut pacer = Pacer::new(shared.scheduler());
         for some in open.chunks(32) {
             for cleaner in some {

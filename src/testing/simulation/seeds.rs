@@ -14,6 +14,7 @@ type Events = &'static [(&'static str, &'static str)];
 
 const UPKEEP: Events = &[
     ("sweeps", "DEBUG swept"),
+    ("files reused", "DEBUG reused a file"),
     ("key spills", "DEBUG spilled keys"),
     ("key merges", "DEBUG merged keys"),
     ("compaction passes", "DEBUG compacted"),

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::*;
-use crate::harness::{eventually, numbered};
+use crate::harness::{RawBatch, eventually, numbered, scratch_dir};
 
 const DEADLINE: (&str, &str) = ("max.compaction.lag.ms", "100");
 const SECRET: &str = "7c1f-secret-93ab";
@@ -142,4 +142,52 @@ fn small_segments_are_merged() {
     eventually("few files are left", || count_files(&broker, "seg") < 10);
     broker.restart();
     assert_eq!(topic.offsets(), Vec::from_iter((0..40).step_by(2)));
+}
+
+/// Fills a segment that ends in the secret, and has a purge free it while the partition is busy.
+fn free_a_large_segment(broker: &Broker, topic: &str, before_freeing: impl FnOnce()) {
+    let mut wire = broker.connect();
+    wire.create_topic(topic, 1, &[("segment.bytes", "20000000")]);
+    let filler = RawBatch::of(&["-".repeat(990_000)]).seal();
+    for n in 0..21 {
+        if n == 20 {
+            broker.cli(&format!("produce {topic} -k ann -v {SECRET}"));
+        }
+        assert_eq!(wire.produce(topic, filler.clone()).error_code, 0);
+    }
+    before_freeing();
+    let reclaimed = || broker.metric("whittle_cleaner_reclaimed_bytes_total", "");
+    let before = reclaimed();
+    broker.cli(&format!("produce {topic} -v end --purge-before 21"));
+    eventually("the segment is freed", || reclaimed() > before);
+    (0..21).for_each(|_| drop(wire.produce(topic, filler.clone())));
+}
+
+#[test]
+fn an_erasure_and_a_new_deadline_reach_a_file_that_is_being_reused() {
+    let broker = Broker::start();
+    free_a_large_segment(&broker, "erased", || ());
+    assert_eq!(broker.metric("whittle_segments_reused_total", ""), 1.0);
+    assert!(is_on_disk(&broker, SECRET));
+    broker.cli("forget erased ann --erase --yes");
+    assert!(!is_on_disk(&broker, SECRET));
+
+    free_a_large_segment(&broker, "timed", || ());
+    assert!(is_on_disk(&broker, SECRET));
+    broker.cli("topic alter timed --config max.compaction.lag.ms=100 --yes");
+    eventually("the old bytes are gone", || !is_on_disk(&broker, SECRET));
+}
+
+#[test]
+fn a_file_with_a_second_name_is_not_reused() {
+    let (broker, elsewhere) = (Broker::start(), scratch_dir());
+    let (copy, mut content) = (elsewhere.path().join("copy"), Vec::new());
+    free_a_large_segment(&broker, "t", || {
+        let is_it = |file: &PathBuf| fs::read(file).is_ok_and(|bytes| holds(&bytes, SECRET));
+        let segment = files_under(&broker.data_dir()).into_iter().find(is_it);
+        fs::hard_link(segment.unwrap(), &copy).unwrap();
+        content = fs::read(&copy).unwrap()[..19_800_000].to_vec();
+    });
+    assert_eq!(broker.metric("whittle_segments_reused_total", ""), 0.0);
+    assert!(fs::read(&copy).unwrap().starts_with(&content));
 }
