@@ -421,13 +421,15 @@ fn a_thousand_groups_and_ten_thousand_transactional_ids_fit_in_the_default_memor
             });
         }
     });
-    assert!(broker.peak_memory() < 256 << 20);
+    // The pool is resident from the start, whatever the broker holds.
+    let pool = broker.metric("whittle_io_pool_bytes", "") as usize;
+    assert!(broker.peak_memory() < pool + (256 << 20));
     broker.restart();
     eventually("all are loaded", || {
         broker.metric("whittle_groups", "Stable") == 1_000.0
             && broker.metric("whittle_transactional_ids", "") == 10_000.0
     });
-    assert!(broker.peak_memory() < 256 << 20);
+    assert!(broker.peak_memory() < pool + (256 << 20));
 }
 
 #[test]
