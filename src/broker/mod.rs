@@ -31,7 +31,7 @@ use crate::runtime::IoPool;
 use crate::runtime::{self, Acceptor, Report, Shard};
 use crate::security::Keyring;
 use crate::service::Service;
-use crate::storage::DirectDisk;
+use crate::storage::{DirectDisk, JournalConfig};
 
 /// Lets the last acknowledgements reach their sockets.
 const FAREWELL: Duration = Duration::from_millis(20);
@@ -200,6 +200,9 @@ async fn serve(
     shard
         .call_all(async move |shard| assemble(&shard, shard_config))
         .await;
+    let partitions = shard.service::<Partitions>();
+    let replayed = partitions.store().replay_journals_once().await;
+    replayed.context("cannot replay the journals, which hold acknowledged records")?;
     shard.spawn(memory::lend_to_connections(shard.clone(), shares));
     shard.spawn(certificates.follow(shard.clone()));
     shard.spawn(shard.service::<Service>().follow_token_keys());
@@ -268,6 +271,8 @@ fn assemble(shard: &Rc<Shard>, shard_config: ShardConfig) {
         min_free_bytes: config.limits.min_free_bytes,
         max_producers: config.limits.max_producers.div_ceil(shard.count()),
     });
+    let journal = JournalConfig::new(shard.id().0, shares.storage_bytes);
+    partitions.store().keep_journal(journal);
     let (label, reported) = (shard.id().to_string(), partitions.clone());
     shard.report_with(move || {
         let mut report = Report::default();

@@ -53,6 +53,11 @@ pub fn decode<T: DeserializeOwned>(
     postcard::from_bytes(content).map_err(|_| damaged("its content cannot be read"))
 }
 
+/// The size of the blob that [`decode`] has found at the front of `bytes`.
+pub fn size_of_decoded(bytes: &[u8]) -> usize {
+    HEADER_SIZE + (&bytes[16..]).get_u64_le() as usize
+}
+
 pub async fn read<T: DeserializeOwned>(
     store: &Store,
     magic: Magic,

@@ -127,6 +127,9 @@ impl Log {
         }
         write(self, &draft.manifest, state).await?;
         drop(draft.manifest);
+        if !draft.retired.is_empty() {
+            self.store.journal.clear_retired(&self.dir).await?;
+        }
         for some in draft.retired.chunks(MANY_SEGMENTS) {
             for segment in some {
                 let may_stay = |from| segment.summary().base_offset >= from;

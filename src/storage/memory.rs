@@ -28,6 +28,7 @@ pub struct Memory {
     segments: Cell<usize>,
     lent_bytes: Cell<usize>,
     borrowed_bytes: Cell<usize>,
+    journal_bytes: Cell<usize>,
     pub reads: Rc<Budget>,
     pub writes: Rc<Budget>,
 }
@@ -51,6 +52,7 @@ impl Memory {
             segments: Cell::new(0),
             lent_bytes: Cell::new(0),
             borrowed_bytes: Cell::new(0),
+            journal_bytes: Cell::new(0),
             reads: Budget::new(buffer_bytes),
             writes: Budget::new(buffer_bytes),
         }
@@ -58,10 +60,15 @@ impl Memory {
 
     /// Stored data may hold more logs and segments than there is room for, and must still be served.
     pub fn cache_bytes(&self) -> usize {
+        let left = self.left_bytes().saturating_sub(self.journal_bytes.get());
+        left.max(self.size_bytes / 16)
+    }
+
+    /// For the cache and the journal.
+    fn left_bytes(&self) -> usize {
         let lists = self.logs.get() * LOG_BYTES + self.segments.get() * SEGMENT_BYTES;
         let all = self.size_bytes / 8 * 7 + self.borrowed_bytes.get();
-        let left = all.saturating_sub(lists + self.lent_bytes.get());
-        left.max(self.size_bytes / 16)
+        all.saturating_sub(lists + self.lent_bytes.get())
     }
 
     /// The most that a read asks for, unless one frame is larger.
@@ -87,6 +94,18 @@ impl Store {
         let bytes = bytes * usize::from(self.memory.size_bytes > 0);
         self.memory.borrowed_bytes.set(bytes);
         self.cache.set_limit(self.memory.cache_bytes());
+    }
+
+    /// Takes this much from the cache until the next call, if it can be spared.
+    pub(super) fn set_journal_memory(&self, bytes: usize) -> bool {
+        let memory = &self.memory;
+        let left = memory.left_bytes().saturating_sub(bytes);
+        let is_spared = bytes == 0 || left >= memory.size_bytes / 16;
+        if is_spared {
+            memory.journal_bytes.set(bytes);
+            self.cache.set_limit(memory.cache_bytes());
+        }
+        is_spared
     }
 
     pub fn trim_memory(&self) {

@@ -1,4 +1,4 @@
-//! Logs of frames with opaque payloads: segments, the cache, checkpoints and recovery.
+//! Logs of frames with opaque payloads: segments, the journal, the cache, checkpoints and recovery.
 //!
 //! All I/O goes through [`Disk`], so a simulation can stand in for the real one.
 //! `docs/format.md` describes the files.
@@ -13,6 +13,7 @@ mod error;
 mod foreign_buffer;
 mod frame;
 mod freeing;
+mod journal;
 mod log;
 mod memory;
 mod read;
@@ -36,6 +37,7 @@ pub use disk::Io;
 pub use disk::{Access, Aligned, BLOCK, Disk, File};
 pub use error::{Context, StorageError};
 pub use frame::{Frame, FrameHeader, Frames, StoredFrame};
+pub use journal::{JournalConfig, WithJournals, replay_journals};
 pub use log::{Log, TermStart, Tip};
 pub use memory::{lendable_bytes, room_for_logs};
 pub use read::Seek;

@@ -269,7 +269,7 @@ async fn read_range(
 ) -> Result<Frames, StorageError> {
     let length = (range.end - range.start) as usize;
     let _room = store.memory.reads.reserve(length).await;
-    let file = segment.file(store).await?;
+    let file = segment.file(store, range.end).await?;
     let started = store.scheduler.uptime();
     let vacancy = store.cache.vacate(length);
     let mut bytes = file

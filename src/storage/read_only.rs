@@ -18,7 +18,7 @@ fn refused<'a, T>() -> Io<'a, T> {
     Box::pin(async { Err(io::ErrorKind::ReadOnlyFilesystem.into()) })
 }
 
-impl<D: Disk> Disk for ReadOnly<D> {
+impl Disk for ReadOnly<Rc<dyn Disk>> {
     fn open<'a>(&'a self, path: &'a Path, access: Access) -> Io<'a, Rc<dyn File>> {
         if access == Access::Create {
             return refused();

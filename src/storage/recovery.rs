@@ -21,6 +21,8 @@ impl Log {
         store: Rc<Store>,
         dir: PathBuf,
     ) -> Result<(Rc<Self>, Option<Vec<u8>>), StorageError> {
+        Box::pin(store.replay_journals_once()).await?;
+        store.journal.clear_log(&dir).await?;
         let names = store.list(&dir).await?;
         let (manifest, saved) = match names.iter().any(|name| name == checkpoint::FILE_NAME) {
             true => checkpoint::read(&store, &dir)

@@ -19,6 +19,7 @@ impl Log {
         let _turn = self.quiet().await;
         self.finish_writer().await;
         self.failure().map_or(Ok(()), Err)?;
+        self.store.journal.clear_log(&self.dir).await?;
         // From the back, so that a crash leaves the log's beginning.
         while let Some(last) = self
             .last_segment()
@@ -60,7 +61,7 @@ impl Log {
         let (kept, last) = (&stretches[..whole - 1], &stretches[whole - 1]);
         let part = Segment::new(&self.dir, summary.before(kept, last), Some(kept.to_vec()));
         let (file, rest) = (
-            segment.file(&self.store).await?,
+            segment.file(&self.store, summary.size_bytes).await?,
             last.position..summary.size_bytes,
         );
         let mut scanner = Scanner::new(file, &segment.path, summary.salt, rest);

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 
 use super::cache::Chunks;
+use super::journal::Backlog;
 use super::scan::Scanner;
 use super::{Access, File, Frames, StorageError, Store, blob};
 use crate::model::{LogIndex, Offset};
@@ -186,6 +187,7 @@ pub struct Segment {
     pub(super) stretches: RefCell<Option<Rc<Vec<Stretch>>>>,
     pub(super) index_saved: Cell<bool>,
     pub(super) file: RefCell<Option<Rc<dyn File>>>,
+    pub(super) backlog: Backlog,
     pub(super) chunks: RefCell<Chunks>,
     /// Readers take turns at the disk, so that none reads what another is just bringing in.
     pub(super) loading: AsyncMutex,
@@ -203,6 +205,7 @@ impl Segment {
             index_saved: Cell::new(stretches.is_none()),
             stretches: RefCell::new(stretches.map(Rc::new)),
             file: RefCell::default(),
+            backlog: Backlog::default(),
             chunks: RefCell::default(),
             loading: AsyncMutex::default(),
             is_reading_ahead: Cell::new(false),
@@ -229,7 +232,11 @@ impl Segment {
         self.summary.set(summary);
     }
 
-    pub(super) async fn file(&self, store: &Store) -> Result<Rc<dyn File>, StorageError> {
+    /// Its file, for reading up to `end`.
+    pub(super) async fn file(&self, store: &Store, end: u64) -> Result<Rc<dyn File>, StorageError> {
+        if self.backlog.starts_before(end) {
+            Box::pin(self.write_back(store)).await?;
+        }
         if let Some(file) = &*self.file.borrow() {
             return Ok(file.clone());
         }
@@ -277,7 +284,8 @@ impl Segment {
     async fn rebuild_index(&self, store: &Store) -> Result<Vec<Stretch>, StorageError> {
         let Summary { id, salt, .. } = self.summary();
         let range = FIRST_FRAME..self.summary().size_bytes;
-        let mut scanner = Scanner::new(self.file(store).await?, &self.path, salt, range);
+        let file = self.file(store, range.end).await?;
+        let mut scanner = Scanner::new(file, &self.path, salt, range);
         let (mut summary, mut stretches) = (Summary::empty(id, salt), Vec::new());
         while let Some(frames) = scanner.next().await? {
             summary.extend(&mut stretches, &frames);

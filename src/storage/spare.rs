@@ -127,7 +127,7 @@ impl Log {
         let Some(mut writer) = self.state.borrow_mut().writer.take_if(|_| has_any) else {
             return;
         };
-        match writer.cut_off_rest().await {
+        match writer.cut_off_rest(&self.store).await {
             Ok(()) => self.state.borrow_mut().reuse.in_open = None,
             Err(error) => self.fail(error),
         }

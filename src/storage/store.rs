@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use super::background_throttle::Traffic;
 use super::cache::Cache;
+use super::journal::Journal;
 use super::memory::Memory;
 use super::{Access, Context, Disk, File, StorageError};
 use crate::model::FormatLevel;
@@ -20,6 +21,7 @@ pub struct Store {
     pub(super) has_witness_folder: Cell<bool>,
     pub(super) memory: Memory,
     pub(super) cache: Cache,
+    pub(super) journal: Journal,
     pub(super) reads_ahead: Cell<usize>,
     /// Appended to some log, and not written yet.
     pub(super) queued_bytes: Cell<u64>,
@@ -38,6 +40,7 @@ pub struct DiskStats {
     pub written_bytes: Counter,
     pub read_bytes: Counter,
     pub reused_segments: Counter,
+    pub journaled_writes: Counter,
 }
 
 impl Store {
@@ -56,6 +59,7 @@ impl Store {
             has_witness_folder: Cell::new(false),
             cache: Cache::new(memory.cache_bytes(), memory_bytes / 16),
             memory,
+            journal: Journal::default(),
             reads_ahead: Cell::new(0),
             queued_bytes: Cell::new(0),
             traffic: Traffic::default(),

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_channel::oneshot;
 
+use super::journal::Append;
 use super::segment::{self, FIRST_FRAME, SegmentId};
 use super::{
     Access, Aligned, BLOCK, Context, File, Frame, Frames, Segment, StorageError, Store, Summary,
@@ -31,7 +32,7 @@ pub struct Writer {
     pub segment: Rc<Segment>,
     file: Rc<dyn File>,
     /// The used part of the last block, which the next write repeats.
-    tail: Box<[u8]>,
+    tail: Bytes,
     allocated_bytes: u64,
     /// The blocks below this have been written at least once.
     written_bytes: u64,
@@ -85,6 +86,7 @@ impl Writer {
     pub async fn resume(store: &Store, segment: Rc<Segment>) -> Result<Self, StorageError> {
         let size = segment.summary().size_bytes;
         let used = size as usize % BLOCK;
+        segment.write_back(store).await?;
         let file = store.open(&segment.path, Access::Write).await?;
         let tail = file.read(size - used as u64, used).await;
         let tail = tail.on("read", &segment.path)?.to_vec();
@@ -112,21 +114,22 @@ impl Writer {
         }
     }
 
-    /// Writes the frames in one go. The caller then gives them to [`Segment::extend`].
+    /// Makes the frames durable in one go. The caller then gives them to [`Segment::extend`].
     pub async fn write(
         &mut self,
-        store: &Store,
+        store: &Rc<Store>,
         frames: Vec<Frame>,
         durable_index: LogIndex,
     ) -> Result<Written, StorageError> {
-        let summary = self.segment.summary();
-        let start = summary.size_bytes - self.tail.len() as u64;
+        let Summary {
+            salt,
+            size_bytes: position,
+            ..
+        } = self.segment.summary();
         let new_bytes: usize = frames.iter().map(|frame| frame.header.size_bytes()).sum();
-        let used = self.tail.len()..self.tail.len() + new_bytes;
         let is_small = new_bytes < SMALL_WRITE_BYTES;
         self.small_writes = u32::from(is_small) * self.small_writes.saturating_add(1);
-        let size = used.end.next_multiple_of(BLOCK);
-        let end = start + size as u64;
+        let end = (position + new_bytes as u64).next_multiple_of(BLOCK as u64);
         if end > self.written_bytes {
             self.await_zeros().await?;
         }
@@ -135,29 +138,84 @@ impl Writer {
             store.measure_free_space();
         }
 
-        let _vacancy = store.cache.vacate(size);
-        let mut buffer = Aligned::new(size);
-        buffer.put(&self.tail);
-        for mut frame in frames {
-            frame.header.durable_index = durable_index;
-            buffer.put(&frame.header.encode(summary.salt));
-            buffer.put(&frame.head);
-            buffer.put(&frame.body);
-        }
-        let bytes = self.file.write(start, buffer).await;
-        let bytes = bytes.on("write", &self.segment.path)?;
-        store.stats.written_bytes.add(size as u64);
-        self.written_bytes = self.written_bytes.max(end);
-        self.tail = bytes[used.end - used.end % BLOCK..used.end].into();
-        let (frames, held_bytes) = match is_small {
-            true => (Bytes::copy_from_slice(&bytes[used]), new_bytes),
-            false => (bytes.slice(used), size),
+        let encode = |put: &mut dyn FnMut(&[u8])| {
+            for mut frame in frames {
+                frame.header.durable_index = durable_index;
+                put(&frame.header.encode(salt));
+                put(&frame.head);
+                put(&frame.body);
+            }
         };
+        let (frames, held_bytes) = if is_small {
+            let mut bytes = Vec::with_capacity(new_bytes);
+            encode(&mut |part| bytes.extend_from_slice(part));
+            let bytes = Bytes::from(bytes);
+            self.write_small(store, &bytes).await?;
+            (bytes, new_bytes)
+        } else {
+            let fill = |buffer: &mut Aligned| encode(&mut |part| buffer.put(part));
+            self.write_direct(store, new_bytes, fill).await?
+        };
+        self.written_bytes = self.written_bytes.max(end);
         Ok(Written {
-            position: summary.size_bytes,
+            position,
             frames: Frames::trusted(frames),
             held_bytes,
         })
+    }
+
+    async fn write_small(&mut self, store: &Rc<Store>, frames: &Bytes) -> Result<(), StorageError> {
+        let summary = self.segment.summary();
+        let append = Append {
+            segment: self.segment.clone(),
+            file: self.file.clone(),
+            tail: self.tail.clone(),
+            position: summary.size_bytes,
+            frames: frames.clone(),
+        };
+        // Nobody waits for the writes of a sweep.
+        let journal = (summary.id.generation == 0).then_some(&store.journal);
+        let Some(journaled) = journal.and_then(|it| it.append(store, append)) else {
+            let _counted = journal.map(|it| it.direct_write());
+            let written = self.write_direct(store, frames.len(), |buffer| buffer.put(frames));
+            return written.await.map(drop);
+        };
+        journaled.await?;
+        self.small_writes = 0;
+        let used = (self.tail.len() + frames.len()) % BLOCK;
+        self.tail = match frames.len().checked_sub(used) {
+            Some(start) => Bytes::copy_from_slice(&frames[start..]),
+            None => [&self.tail[..], frames].concat().into(),
+        };
+        Ok(())
+    }
+
+    /// Writes any backlog too. Gives what `fill` added, and the size of the allocation that it is in.
+    async fn write_direct(
+        &mut self,
+        store: &Store,
+        new_bytes: usize,
+        fill: impl FnOnce(&mut Aligned),
+    ) -> Result<(Bytes, usize), StorageError> {
+        let (segment, backlog) = (&self.segment, &self.segment.backlog);
+        let _turn = backlog.turn.lock().await;
+        let old_bytes = backlog.size_bytes().unwrap_or(self.tail.len());
+        let used = old_bytes + new_bytes;
+        let size = used.next_multiple_of(BLOCK);
+        let _vacancy = store.cache.vacate(size);
+        let mut buffer = Aligned::new(size);
+        match backlog.size_bytes() {
+            Some(_) => backlog.copy_to(&mut buffer),
+            None => buffer.put(&self.tail),
+        }
+        fill(&mut buffer);
+        let start = segment.summary().size_bytes - old_bytes as u64;
+        let bytes = self.file.write(start, buffer).await;
+        let bytes = bytes.on("write", &segment.path)?;
+        backlog.clear();
+        store.stats.written_bytes.add(size as u64);
+        self.tail = Bytes::copy_from_slice(&bytes[used - used % BLOCK..used]);
+        Ok((bytes.slice(old_bytes..used), size))
     }
 
     /// A task that writes zeros ahead of a stream of small writes, if that is due. It must be run.
@@ -214,8 +272,9 @@ impl Writer {
     }
 
     /// Durably drops all that is after the last frame.
-    pub async fn cut_off_rest(&mut self) -> Result<(), StorageError> {
+    pub async fn cut_off_rest(&mut self, store: &Store) -> Result<(), StorageError> {
         self.await_zeros().await?;
+        self.segment.write_back(store).await?;
         let (size, path) = (self.used_bytes(), &self.segment.path);
         self.file.truncate(size).await.on("truncate", path)?;
         (self.allocated_bytes, self.written_bytes) = (size, size);

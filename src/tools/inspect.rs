@@ -18,7 +18,9 @@ use crate::cluster::{Change, Identity, METADATA_LOG, ORIGINALS, TopicRecord, rea
 use crate::model::{METADATA_TOPIC, Offset, PartitionKey, PartitionName, TopicId};
 use crate::partition::{Inspection, Resources, directory_name, parse_directory_name};
 use crate::runtime::{self, Shard};
-use crate::storage::{DirectDisk, Disk, ReadOnly, witnesses_beside};
+use crate::storage::{
+    DirectDisk, Disk, ReadOnly, Store, WithJournals, replay_journals, witnesses_beside,
+};
 
 #[derive(clap::Args)]
 pub struct Inspect {
@@ -74,6 +76,18 @@ impl Inspect {
         Ok(())
     }
 
+    /// The directory as a start would find it. A repair goes through that start's first step.
+    async fn view(&self, shard: &Shard) -> Result<Rc<dyn Disk>> {
+        let root = partitions_in(&self.data_dir);
+        let store = |disk| Store::new(shard.scheduler().clone(), disk, root.clone(), 0);
+        let disk: Rc<dyn Disk> = Rc::new(DirectDisk);
+        if self.repair {
+            replay_journals(&store(disk.clone())).await?;
+        }
+        let read_only = store(Rc::new(ReadOnly(disk)));
+        Ok(Rc::new(WithJournals::of(&read_only).await?))
+    }
+
     pub fn run(self) -> Result<()> {
         if self.connect.names_broker() {
             return self.ask_broker();
@@ -91,6 +105,7 @@ impl Inspect {
         runtime::raise_open_file_limit();
         runtime::run_shards(&runtime::allowed_cores(), 1, async move |shard| {
             let mut session = Session {
+                view: self.view(&shard).await?,
                 asked: self,
                 is_member: identity.member.is_some(),
                 shard,
@@ -104,6 +119,7 @@ impl Inspect {
 
 struct Session {
     asked: Inspect,
+    view: Rc<dyn Disk>,
     is_member: bool,
     shard: Rc<Shard>,
     /// `None` if the metadata log cannot be read.
@@ -147,7 +163,7 @@ impl Session {
     }
 
     async fn inspect(&self, key: PartitionKey) -> Result<Inspection> {
-        let resources = self.resources(Rc::new(ReadOnly(DirectDisk)));
+        let resources = self.resources(self.view.clone());
         Ok(Inspection::take(resources, key, self.name(key)).await?)
     }
 

@@ -12,6 +12,7 @@ mod damage;
 mod describe;
 mod fetch;
 mod groups;
+mod journal;
 mod keys;
 mod lifetime;
 mod log;

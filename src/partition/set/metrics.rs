@@ -149,6 +149,11 @@ impl Partitions {
             &store.stats.reused_segments,
         );
         counter(
+            "whittle_journaled_writes_total",
+            "Small writes that shared a write to the journal.",
+            &store.stats.journaled_writes,
+        );
+        counter(
             "whittle_disk_read_bytes_total",
             "Bytes read from segments.",
             &store.stats.read_bytes,

@@ -21,7 +21,7 @@ use super::{Partition, PartitionSpec, Unavailable};
 use crate::model::{FormatLevel, NodeId, PartitionKey};
 use crate::replication::{Assignment, Envelope, Fitness, Note, Replication};
 use crate::runtime::{AsyncMutex, Pacer};
-use crate::storage::StorageError;
+use crate::storage::{StorageError, Store};
 
 /// How long a partition stays down after an I/O error, before it is recovered again.
 const REOPEN: Duration = Duration::from_secs(1);
@@ -106,6 +106,10 @@ impl Partitions {
     ) {
         self.host.get_or_init(|| host.clone());
         self.open_slot(spec, Some((host.clone(), assignment))).await;
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.shared.store
     }
 
     /// Keeps the cache smaller by this much, until the next call.
@@ -277,6 +281,9 @@ impl Partitions {
         stream::iter(slots)
             .for_each_concurrent(CLOSES_AT_ONCE, close)
             .await;
+        if let Err(error) = self.shared.store.remove_journal().await {
+            tracing::warn!(%error, "the journal stays, for the next start to replay");
+        }
     }
 
     async fn keep_ticking(partitions: Weak<Self>) {

@@ -13,6 +13,7 @@ use crate::model::{ApiError, FormatLevel, Offset};
 use crate::partition::{self, BatchValidator, Partition, PartitionSpec, Partitions, Resources};
 use crate::record::MAX_INFLATED_BYTES;
 use crate::runtime::Scheduler;
+use crate::storage::JournalConfig;
 
 pub const ROOT: &str = "/data/partitions";
 pub const RESERVE_BYTES: u64 = 128 << 10;
@@ -22,6 +23,7 @@ pub struct Budgets {
     pub cache_bytes: usize,
     pub key_bytes: usize,
     pub min_free_bytes: u64,
+    pub journal: JournalConfig,
 }
 
 impl Budgets {
@@ -31,6 +33,11 @@ impl Budgets {
             cache_bytes: pick(rng, [0, 4 << 10, 64 << 10, 16 << 20]),
             key_bytes: pick(rng, [1 << 10, 4 << 10, 16 << 10, 1 << 20]),
             min_free_bytes: RESERVE_BYTES,
+            journal: JournalConfig {
+                shard: 0,
+                lap_bytes: pick(rng, [24 << 10, 64 << 10]),
+                crowd: pick(rng, [1, 1, 2, usize::MAX]),
+            },
         };
         note(format!("{budgets:?}"));
         budgets
@@ -78,6 +85,7 @@ impl Machine {
             min_free_bytes: budgets.min_free_bytes,
             max_producers: 1_000,
         });
+        partitions.store().keep_journal(budgets.journal);
         Self {
             drive,
             process,

@@ -127,6 +127,7 @@ fn no_fetch_names_an_aborted_transaction_whose_abort_record_has_been_purged() {
         cache_bytes: 16 << 20,
         key_bytes: 1 << 20,
         min_free_bytes: 0,
+        journal: crate::storage::JournalConfig::new(0, 16 << 20),
     };
     let mut stage = Stage::empty(0, 1);
     stage.create(&[], &[("whittle.keep", "1000")]);
