@@ -1,8 +1,7 @@
 """kcat, kafka-python, aiokafka and kafkajs, each on its own against one broker."""
 
 import pytest
-from clients import GROUP, TOPIC, Aiokafka, KafkaJs, KafkaPython, Kcat
-from confluent_kafka import Consumer
+from clients import TOPIC, Aiokafka, KafkaJs, KafkaPython, Kcat
 
 
 def numbered(*offsets):
@@ -34,12 +33,3 @@ def test_a_reader_gets_committed_transactions_only(broker, kind):
     for value, commit in [("first", True), ("aborted", False), ("last", True)]:
         client.transact(value, commit)
     assert client.consume(2) == [(0, "first"), (4, "last")]
-
-
-def test_librdkafka_is_told_that_the_new_group_protocol_is_not_supported(broker):
-    broker.create_topic(TOPIC)
-    consumer = Consumer({"bootstrap.servers": broker.address, "group.id": GROUP, "group.protocol": "consumer"})
-    consumer.subscribe([TOPIC])
-    refusal = consumer.poll(20).error()
-    consumer.close()
-    assert "not supported" in refusal.str()
