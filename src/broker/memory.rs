@@ -17,6 +17,7 @@ const MIB: usize = 1 << 20;
 const PROCESS_BYTES: usize = 20 * MIB;
 /// An executor's rings and channels, and the batch that it inflates.
 const SHARD_BYTES: usize = 4 * MIB;
+const FIRST_POOL_BYTES: usize = 64 * MIB;
 const LEAST_SHARE_BYTES: usize = 16 * MIB;
 /// What a partition remembers of a producer, in a table that is at least half full.
 const PRODUCER_BYTES: usize = 320;
@@ -92,9 +93,10 @@ impl Shares {
     }
 }
 
-/// Faults in the shard's buffers, so that no read or write has to.
+/// Faults in the shard's first buffers. The rest follow as the cache fills, once each, so that
+/// an idle broker does not take a third of its memory from the machine.
 pub async fn fill_pool(shard: Rc<Shard>) {
-    while IoPool::local().is_some_and(IoPool::grow) {
+    while IoPool::local().is_some_and(|pool| pool.size_bytes() < FIRST_POOL_BYTES && pool.grow()) {
         shard.scheduler().pause().await;
     }
 }

@@ -152,6 +152,16 @@ fn the_admin_port_counts_requests_on_all_shards_and_knows_its_routes() {
 }
 
 #[test]
+fn an_idle_broker_takes_little_of_a_large_memory() {
+    let broker = Broker::start_with(&["--memory", "8GiB"]);
+    let pool = || broker.metric("whittle_io_pool_bytes", "") as usize;
+    eventually("the pools are filled", || pool() >= 128 << 20);
+    broker.cli("produce t -v v");
+    assert_eq!(pool(), 128 << 20);
+    assert!(broker.peak_memory() < 256 << 20);
+}
+
+#[test]
 fn buffers_for_the_disk_are_faulted_in_at_the_start_and_may_have_huge_pages() {
     let broker = Broker::start();
     eventually("the pools are filled", || {
