@@ -29,6 +29,10 @@ impl<V> DigestMap<V> {
         self.places.len() * size_of::<u32>() + self.entries.capacity() * size_of::<(Digest, V)>()
     }
 
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        self.entries.iter_mut().map(|(_, value)| value)
+    }
+
     /// Whether a few more keys would double its size.
     pub fn is_about_to_grow(&self) -> bool {
         self.entries.len() * 32 >= self.places.len() * 15

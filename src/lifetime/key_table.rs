@@ -76,6 +76,8 @@ pub struct KeyTable {
     unplaced: OffsetSet,
     /// Whether the long lists of keys are told of what counts end. Only `whittle.purge.key.keep` needs that.
     counts_keys: bool,
+    /// Whether conditions ask for the newest records of keys.
+    serves_conditions: bool,
 }
 
 /// The live records of one digest. A *rank* counts them from the oldest.
@@ -157,6 +159,7 @@ impl KeyTable {
             long_bytes: 0,
             unplaced: OffsetSet::default(),
             counts_keys: false,
+            serves_conditions: false,
         }
     }
 
@@ -199,12 +202,37 @@ impl KeyTable {
 
     /// Leaves the digests that are not loaded. Their cache misses overlap, instead of queueing.
     pub fn retain_missing(&self, digests: &mut Vec<Digest>) {
+        self.prefetch(digests);
+        digests.retain(|&digest| !self.is_loaded(digest));
+    }
+
+    /// Leaves the digests whose newest record is not in memory, and keeps that of each from now on.
+    pub fn retain_unknown_newest(&mut self, digests: &mut Vec<Digest>, liveness: &Liveness) {
+        self.serves_conditions = true;
+        self.prefetch(digests);
+        let end = Offset(i64::MAX);
+        digests.retain(|&digest| self.newest_unloaded(digest, end, liveness).is_none());
+    }
+
+    /// What is in memory of a list that is not loaded is its end, which may settle the question.
+    #[inline]
+    pub(super) fn newest_unloaded(
+        &self,
+        digest: Digest,
+        below: Offset,
+        liveness: &Liveness,
+    ) -> Option<Slot> {
+        let slots = self.buckets.get(bucket_of(digest))?.lists.get(digest)?;
+        let newest = slots.get().last().filter(|_| slots.sifted == 0)?;
+        Some(*newest).filter(|it| it.offset() < below && liveness.is_live(it.offset()))
+    }
+
+    fn prefetch(&self, digests: &[Digest]) {
         if !self.buckets.is_empty() {
             let map = |digest| &self.buckets[bucket_of(digest)].lists;
             digests.iter().for_each(|&d| map(d).prefetch_place(d));
             digests.iter().for_each(|&d| map(d).prefetch_entry(d));
         }
-        digests.retain(|&digest| !self.is_loaded(digest));
     }
 
     #[inline]
@@ -296,6 +324,15 @@ impl KeyTable {
             if slots.sifted == 0 {
                 self.short_heap_bytes -= std::mem::take(slots).heap_bytes();
             }
+        }
+    }
+
+    /// Once all pairs are saved, cuts short lists down to what conditions need, if there are any.
+    pub fn forget_all_but_newest(&mut self) {
+        if self.serves_conditions {
+            let lists = self.buckets.iter_mut().flat_map(|it| it.lists.values_mut());
+            lists.for_each(Slots::unload);
+            self.short_heap_bytes = 0;
         }
     }
 

@@ -15,6 +15,9 @@ impl Lifetimes {
         digest: Digest,
         below: &mut Offset,
     ) -> Result<Option<Slot>, Need> {
+        if let Some(newest) = self.keys.newest_unloaded(digest, *below, &self.liveness) {
+            return Ok(Some(newest));
+        }
         let list = self.keys.list(digest, &self.liveness, true)?;
         let (start, slots) = list.part_before(*below)?;
         let earlier = &slots[..slots.partition_point(|slot| slot.offset() < *below)];

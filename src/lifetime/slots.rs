@@ -53,6 +53,16 @@ impl Slots {
         self.all.dedup();
     }
 
+    /// Keeps only the newest, if it takes memory of its own.
+    pub fn unload(&mut self) {
+        if self.all.spilled() {
+            *self = Self {
+                all: SmallVec::from_iter(self.get().last().copied()),
+                ..Self::default()
+            };
+        }
+    }
+
     pub fn sift(&mut self, liveness: &Liveness) {
         self.all.drain(..std::mem::take(&mut self.gone) as usize);
         self.all.retain(|slot| liveness.is_live(slot.offset()));

@@ -166,7 +166,9 @@ impl Sequencer {
         }
         trial.foresee_in_flight().await;
         let digests = trial.forecast.watched_digests().collect();
-        self.settler.preload(&turn, digests, trial.pacer).await?;
+        self.settler
+            .preload_newest(&turn, digests, trial.pacer)
+            .await?;
         let verdict = trial.judge(&records, prepared, place).await;
         self.settler.finish_lookups(&turn).await?;
         verdict

@@ -32,6 +32,21 @@ impl Settler {
         Ok(())
     }
 
+    /// As [`Self::preload`], for lists of which only the newest record will be asked for.
+    pub async fn preload_newest(
+        &self,
+        turn: &FoldTurn<'_>,
+        mut digests: Vec<Digest>,
+        pacer: &mut Pacer,
+    ) -> Result<(), StorageError> {
+        {
+            let lifetimes = &mut self.state.borrow_mut().lifetimes;
+            let (table, liveness) = lifetimes.table();
+            table.retain_unknown_newest(&mut digests, liveness);
+        }
+        self.preload(turn, digests, pacer).await
+    }
+
     /// Asks until the question needs nothing more.
     pub async fn ask<T>(
         &self,

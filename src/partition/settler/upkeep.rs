@@ -2,7 +2,7 @@
 
 use super::{Settler, Task};
 use crate::key_index::{NOT_YET_MADE, RunInfo};
-use crate::lifetime::{KeyEntry, Liveness};
+use crate::lifetime::{KeyEntry, KeyTable, Liveness};
 use crate::model::Offset;
 use crate::partition::entry::{self, Entry};
 use crate::partition::turns::{FoldTurn, SaveKeysTurn};
@@ -135,7 +135,13 @@ impl Settler {
         let table = &mut self.state.borrow_mut().lifetimes.keys;
         table.forget_overgrown();
         // Busy keys are worth keeping, if saving them freed enough.
-        if self.keys.must_spill() && table.size_bytes() > self.keys.table_bytes() / 8 * 5 {
+        let is_too_large = |table: &KeyTable| {
+            self.keys.must_spill() && table.size_bytes() > self.keys.table_bytes() / 8 * 5
+        };
+        if is_too_large(table) {
+            table.forget_all_but_newest();
+        }
+        if is_too_large(table) {
             table.forget_slots();
             if between_records && self.keys.are_counts_too_large(table.size_bytes()) {
                 *table = self.keys.new_table();

@@ -10,6 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_channel::oneshot;
 use futures_lite::FutureExt as _;
+use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 
 use super::JournalConfig;
@@ -19,8 +20,8 @@ use crate::storage::{Aligned, BLOCK, Context, File, Segment, StorageError, Store
 
 const LONGEST_LAP: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(1);
-const WRITE_BACKS_AT_ONCE: usize = 16;
-const ZEROS_AT_ONCE_BYTES: usize = 512 << 10;
+const WRITE_BACKS_AT_ONCE: usize = 64;
+const ZEROS_WRITE_BYTES: usize = 512 << 10;
 /// The most that an entry takes besides its frames and the name of its file, on disk or in memory.
 const ENTRY_BYTES: usize = 64;
 
@@ -199,11 +200,12 @@ impl Lap {
 }
 
 pub async fn write_zeros(store: &Store, file: &dyn File, blocks: Range<usize>) -> io::Result<()> {
-    for start in blocks.clone().step_by(ZEROS_AT_ONCE_BYTES) {
-        let size = (blocks.end - start).min(ZEROS_AT_ONCE_BYTES);
+    let write = async |start: usize| {
+        let size = (blocks.end - start).min(ZEROS_WRITE_BYTES);
         let _vacancy = store.cache.vacate(size);
-        file.write(start as u64, Aligned::new(size)).await?;
         store.stats.written_bytes.add(size as u64);
-    }
-    Ok(())
+        file.write(start as u64, Aligned::new(size)).await.map(drop)
+    };
+    let writes = blocks.clone().step_by(ZEROS_WRITE_BYTES).map(write);
+    join_all(writes).await.into_iter().collect()
 }

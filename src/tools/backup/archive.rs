@@ -210,6 +210,8 @@ impl Archive {
                 saved.size += part.len() as u64;
                 saved.crc32c = crc32c::crc32c_append(saved.crc32c, part);
             }
+            // This starts its write to the disk, which would otherwise wait for the final sync.
+            _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed);
             io::Result::Ok(())
         };
         write().with_context(|| format!("cannot write {path:?}"))?;

@@ -1,16 +1,18 @@
 //! Faults that the seeded simulation once found.
 
 use std::cell::Cell;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 
 use super::stage::{Stage, secs};
-use crate::model::{Codec, NodeId, Offset, Producer};
+use crate::model::{Codec, FormatLevel, NodeId, Offset, Producer};
 use crate::partition::FetchQuery;
 use crate::record::BatchBuilder;
 use crate::replication::Members;
+use crate::storage::JournalConfig;
 use crate::testing::simulation::World;
 use crate::testing::simulation::machine::{Budgets, Machine};
 
@@ -127,7 +129,7 @@ fn no_fetch_names_an_aborted_transaction_whose_abort_record_has_been_purged() {
         cache_bytes: 16 << 20,
         key_bytes: 1 << 20,
         min_free_bytes: 0,
-        journal: crate::storage::JournalConfig::new(0, 16 << 20),
+        journal: JournalConfig::new(0, 16 << 20),
     };
     let mut stage = Stage::empty(0, 1);
     stage.create(&[], &[("whittle.keep", "1000")]);
@@ -191,4 +193,39 @@ fn a_replica_that_is_moved_straight_back_gets_no_vote_for_what_it_once_had() {
     stage.reassign(&[0, 1, 2]);
     stage.throughout(secs(3), "it stays a learner", has_two_voters);
     assert_eq!(stage.leadership(0).unwrap().members.learners, [NodeId(2)]);
+}
+
+#[test]
+fn conditions_do_not_read_the_disk_for_keys_whose_whole_lists_no_longer_fit() {
+    const KEYS: i64 = 500;
+    const ROUNDS: i64 = 100;
+    let world = World::new(0);
+    let budgets = Budgets {
+        cache_bytes: 16 << 20,
+        key_bytes: 384 << 10,
+        min_free_bytes: 0,
+        journal: JournalConfig::new(0, 16 << 20),
+    };
+    let mut stage = Stage::empty(0, 1);
+    stage.create(&[], &[]);
+    let (mut machine, spec) = (Machine::new(&world, budgets), stage.placed[0].0.clone());
+    machine.raise_format(FormatLevel::LATEST);
+    world.block_on(machine.open(vec![spec.clone()]));
+    let partition = machine.partitions.get(spec.key).unwrap();
+    let write_all_after = |round: i64| {
+        let mut batch = BatchBuilder::new(Codec::None);
+        for key in 0..KEYS {
+            let last = (round * KEYS + key).max(-1).to_string();
+            let condition = (&b"whittle.expect.key.last"[..], Some(last.as_bytes()));
+            let key = key.to_be_bytes();
+            batch.push(machine.now_ms(), Some(&key), Some(b"v"), &[condition]);
+        }
+        world.block_on(machine.produce(&partition, &spec, batch.finish().unwrap()))
+    };
+    (-1..ROUNDS).for_each(|round| _ = write_all_after(round).unwrap());
+    let has_spilled = |file: &(PathBuf, _)| file.0.extension().is_some_and(|it| it == "keys");
+    assert!(machine.drive.files().iter().any(has_spilled));
+    let calls = machine.drive.calls();
+    assert!(calls < 4 * KEYS as u64, "{calls}");
+    assert!(write_all_after(ROUNDS - 1).is_err());
 }
