@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from confluent_kafka.admin import AclBinding, AdminClient
+from confluent_kafka.admin import AclBinding, AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 
 from broker import ROOT, Broker, cluster, run
 
@@ -58,10 +58,20 @@ def allow_all_but_what_is_denied(broker):
     broker.crash_and_restart()
 
 
+def allow_short_locks(broker):
+    admin = AdminClient({"bootstrap.servers": broker.address, "log_level": 0})
+    least = ConfigEntry("group.share.min.record.lock.duration.ms", "1000", incremental_operation=AlterConfigOpType.SET)
+    [node] = admin.list_topics(timeout=30).brokers
+    resource = ConfigResource("broker", str(node), incremental_configs=[least])
+    admin.incremental_alter_configs([resource])[resource].result(30)
+
+
 @pytest.mark.parametrize(("name", "needs"), CHOSEN)
 def test_librdkafka(runner, tmp_path, name, needs):
     if "kafka-home" in needs and "KAFKA_HOME" not in os.environ:
         pytest.skip("it calls Kafka's tools: set KAFKA_HOME")
+    if "classic" in needs and os.environ.get("TEST_CONSUMER_GROUP_PROTOCOL") == "consumer":
+        pytest.skip("it is for the classic protocol")
     name, _, part = name.partition("/")
     scenario = "noautocreate" if "noautocreate" in needs else "default"
     flags = ["--default-partitions=4", f"--auto-create-topics={str(scenario == 'default').lower()}"]
@@ -75,6 +85,8 @@ def test_librdkafka(runner, tmp_path, name, needs):
         broker = nodes[0]
         if "denials" in needs:
             allow_all_but_what_is_denied(broker)
+        if "short-locks" in needs:
+            allow_short_locks(broker)
         (tmp_path / "test.conf").write_text(f"bootstrap.servers={broker.address}\n")
         environment = {
             **{key: value for key, value in os.environ.items() if key.startswith(PASSED_ON)},
@@ -83,7 +95,7 @@ def test_librdkafka(runner, tmp_path, name, needs):
             "TESTS": name[:4],
             # It makes allowance for a slow machine.
             "CI": "true",
-            "TEST_KAFKA_VERSION": "4.1.0",
+            "TEST_KAFKA_VERSION": "4.3.1",
             "BROKERS": broker.address,
             **({"SUBTESTS": f"do_test_{part}:"} if part else {}),
             **({"KAFKA_PATH": os.environ["KAFKA_HOME"]} if "kafka-home" in needs else {}),
