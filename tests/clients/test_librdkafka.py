@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from confluent_kafka.admin import AclBinding, AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
+from confluent_kafka.admin import AclBinding, AdminClient
 
 from broker import ROOT, Broker, cluster, run
 
@@ -59,11 +59,9 @@ def allow_all_but_what_is_denied(broker):
 
 
 def allow_short_locks(broker):
-    admin = AdminClient({"bootstrap.servers": broker.address, "log_level": 0})
-    least = ConfigEntry("group.share.min.record.lock.duration.ms", "1000", incremental_operation=AlterConfigOpType.SET)
-    [node] = admin.list_topics(timeout=30).brokers
-    resource = ConfigResource("broker", str(node), incremental_configs=[least])
-    admin.incremental_alter_configs([resource])[resource].result(30)
+    script = Path(os.environ["KAFKA_HOME"]) / "bin/kafka-configs.sh"
+    change = "--entity-type brokers --entity-default --add-config group.share.min.record.lock.duration.ms=1000"
+    run(script, "--bootstrap-server", broker.address, "--alter", *change.split())
 
 
 @pytest.mark.parametrize(("name", "needs"), CHOSEN)

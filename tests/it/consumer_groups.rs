@@ -175,6 +175,11 @@ fn a_heartbeat_that_makes_no_sense_is_told_why() {
             "empty list",
         ),
         (
+            (join().with_topic_partitions(None)).with_rebalance_timeout_ms(-1),
+            Error::FencedMemberEpoch,
+            "all its fields",
+        ),
+        (
             join().with_member_epoch(-2),
             Error::InvalidRequest,
             "static",

@@ -48,6 +48,12 @@ pub struct Described {
 }
 
 impl HeartbeatRequest<'_> {
+    fn is_only_a_subscription(&self) -> bool {
+        let subscribes = self.topics.is_some() || self.pattern.is_some();
+        let says_more = self.rebalance_timeout.is_some() || self.owned.is_some();
+        self.member.is_some() && subscribes && !says_more
+    }
+
     fn check(&self, kind: Kind) -> Result<(), ApiError> {
         let names = [self.member, self.instance, self.rack]
             .into_iter()
@@ -59,6 +65,11 @@ impl HeartbeatRequest<'_> {
             }
             _ if names.clone().any(|it| it.len() > MAX_NAME_BYTES) => {
                 "A member id, instance id or rack is too long"
+            }
+            // librdkafka sends this if it subscribes again while it leaves. It would not outlive Kafka's error.
+            0 if is_consumer && self.is_only_a_subscription() => {
+                let message = "The member has left, and must join with all its fields";
+                return Err(ApiError::new(ErrorCode::FencedMemberEpoch, message));
             }
             0 if is_consumer && self.rebalance_timeout.is_none() => {
                 "A member that joins must give its rebalance timeout"
