@@ -23,15 +23,17 @@ def records(address, topic):
 
 
 def member(address):
-    settings = {"group.id": "billing", "auto.offset.reset": "earliest", "auto.commit.interval.ms": 200}
+    settings = {"group.id": "billing", "auto.offset.reset": "earliest", "enable.auto.commit": False}
     consumer = Consumer({"bootstrap.servers": address, "log_level": 0, **settings})
     consumer.subscribe(["orders"])
     return consumer
 
 
 def take(consumer, count):
-    # One at a time, so that what is committed is just what has been taken.
     taken = [consumer.poll(60) for _ in range(count)]
+    # Left to itself, librdkafka also commits past the control records that it has only fetched.
+    for last in {message.partition(): message for message in taken}.values():
+        consumer.commit(last, asynchronous=False)
     return [int(message.value()) for message in taken]
 
 
