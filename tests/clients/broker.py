@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import random
 import socket
@@ -41,11 +42,22 @@ def is_free(port: int) -> bool:
     return True
 
 
+def own_ports() -> Iterator[int]:
+    """A port that is free now may be one whose broker is yet to start, so no two workers draw on the same.
+
+    All are below the ephemeral range, so that no client takes a port while its broker is down.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(20_000 + worker, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    return filter(is_free, itertools.cycle(random.sample(ports, len(ports))))
+
+
+PORTS = own_ports()
+
+
 class Broker:
     def __init__(self, home: Path, *flags: str) -> None:
-        # Below the ephemeral range, so that no client takes a port while the broker is down.
-        free = filter(is_free, random.sample(range(20_000, 32_000), 100))
-        self.ports = [next(free), next(free)]
+        self.ports = [next(PORTS), next(PORTS)]
         self.address, self.admin_address = (f"127.0.0.1:{port}" for port in self.ports)
         self.home, self.flags = home, flags
 
@@ -100,7 +112,7 @@ class Broker:
 def cluster(home: Path, *flags: str) -> Iterator[list[Broker]]:
     """Three nodes, all ready."""
     nodes = [Broker(home / str(n)) for n in (1, 2, 3)]
-    peers = ",".join(f"{n}@{Broker(home).address}" for n in (1, 2, 3))
+    peers = ",".join(f"{n}@127.0.0.1:{next(PORTS)}" for n in (1, 2, 3))
     with ExitStack() as running:
         for n, node in enumerate(nodes, 1):
             node.home.mkdir()

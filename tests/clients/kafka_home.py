@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from broker import Broker, eventually, is_free, run
+from broker import PORTS, eventually, is_free, run
 
 HOME = Path(os.environ.get("KAFKA_HOME", ""))
 JAVA = ["java", "-XX:TieredStopAtLevel=1", "-cp", f"{HOME}/libs/*"]
@@ -20,7 +20,7 @@ needs_kafka = pytest.mark.skipif("KAFKA_HOME" not in os.environ, reason="set KAF
 def apache_kafka(home: Path) -> Iterator[str]:
     """Gives its address."""
     home.mkdir()
-    port, controller = Broker(home).ports
+    port, controller = next(PORTS), next(PORTS)
     properties = {
         "process.roles": "broker,controller",
         "node.id": 1,
