@@ -45,10 +45,13 @@ def hot_key(trial: Trial) -> None:
     expect_live(trial, kept)
 
 
-def delete_from_a_full_group(trial: Trial, group: int, step: int) -> None:
+def delete_from_a_full_group(trial: Trial, group: int, step: int, *, restarts: bool = False) -> None:
     trial.start(512)
     trial.must_create("t", 1, {"whittle.keep": group})
     fill(trial, group)
+    if restarts:
+        trial.stop(cleanly=True)
+        trial.resume()
     offsets = range(ROW, ROW + ROW * step, step)
     deletions = batch([(b"hot", b"v", {b"whittle.delete": b"%d" % offset}) for offset in offsets])
     with trial.timing(ROW):
@@ -63,9 +66,9 @@ def delete_in_a_large_group(trial: Trial) -> None:
 
 
 def scattered_deletes(trial: Trial) -> None:
-    """the same, with the offsets spread over the whole group"""
+    """the same, with the offsets spread over the whole group, and after a restart, so that at both sizes it is on disk"""
     group = max(4 * ROW, trial.sized(1_000_000))
-    delete_from_a_full_group(trial, group, group // ROW - 1)
+    delete_from_a_full_group(trial, group, group // ROW - 1, restarts=True)
 
 
 def long_marker_lists(trial: Trial) -> None:

@@ -5,7 +5,7 @@ import struct
 from pathlib import Path
 
 from kit.process import expect, wait_for
-from kit.trial import Trial
+from kit.trial import TIME, Trial
 from kit.wire import batch, crc32c
 
 from .keys import expect_live, of_distinct_keys, of_one_key
@@ -56,11 +56,13 @@ def tiny_segments(trial: Trial) -> None:
     trial.stop()
     (first,) = (path for path in trial.broker.directory.rglob("*.seg") if b"the-first-segment" in path.read_bytes())
     repeat_segment(first, count)
-    with trial.timing(count + more):
+    with trial.timing(1):
         trial.resume()
         trial.note_peaks()
         trial.broker.alter("t", "segment.ms=1")
         for _ in range(more):
             trial.spread("t", 1, of_one_key(1))
         wait_for("the merges", lambda: len(os.listdir(first.parent)) < 2500, pause=1, limit=240)
+    # Merging eases off once few are left, so only those that it has taken count.
+    trial.figures[TIME] /= max(1, count + more - len(list(first.parent.glob("*.seg"))))
     expect_live(trial, count + more)

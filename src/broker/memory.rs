@@ -21,6 +21,8 @@ const FIRST_POOL_BYTES: usize = 64 * MIB;
 const LEAST_SHARE_BYTES: usize = 16 * MIB;
 /// What a partition remembers of a producer, in a table that is at least half full.
 const PRODUCER_BYTES: usize = 320;
+/// Of a shard's share. Its consumers and its cleaner may hold several of the largest batches at once.
+const BATCH_PERCENT: usize = 16;
 const CENSUS_INTERVAL: Duration = Duration::from_millis(250);
 
 /// What one shard gets.
@@ -63,8 +65,13 @@ impl Shares {
         // In a cluster, storage gives 8% to the peers and 6% to the state of Raft groups.
         let (storage, peers) = if in_cluster { (19, 8) } else { (33, 0) };
         let backlog_bytes = (10 * percent).min(Backlogs::MAX_BYTES) * usize::from(in_cluster);
+        let key_bytes = 35 * percent - backlog_bytes;
+        // What partitions have taken of the cache, keys make up for, with up to half of theirs.
+        let borrowed_bytes =
+            lendable_bytes(storage * percent).min(key_bytes / 2 + storage * percent / 16);
+        limits.max_batch_bytes = limits.max_batch_bytes.min(BATCH_PERCENT * percent);
         let shares = Self {
-            key_bytes: 35 * percent - backlog_bytes,
+            key_bytes,
             backlog_bytes,
             storage_bytes: storage * percent,
             peer_bytes: peers * percent,
@@ -73,7 +80,7 @@ impl Shares {
             transaction_bytes: 3 * percent,
             network: NetworkMemory {
                 bytes: 18 * percent,
-                connection_bytes: 4 * percent + lendable_bytes(storage * percent),
+                connection_bytes: 4 * percent + borrowed_bytes,
             },
         };
         for (limit, on_each_shard) in [
@@ -148,7 +155,8 @@ mod tests {
         for in_cluster in [false, true] {
             assert!((5_000..20_000).contains(&split(512, 2, in_cluster).1.max_partitions));
             assert!((2_000..10_000).contains(&split(200, 2, in_cluster).1.max_connections));
-            assert_eq!(split(4096, 8, in_cluster).1, Limits::default());
+            assert_eq!(split(8192, 8, in_cluster).1, Limits::default());
+            assert_eq!(split(512, 2, in_cluster).1.max_batch_bytes / MIB, 30);
         }
     }
 

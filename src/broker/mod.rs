@@ -135,17 +135,20 @@ fn note_lowered_limits(asked: &Limits, limits: &Limits) {
         );
     }
     let lowered = |count: fn(&Limits) -> usize| Some(count(limits)).filter(|&it| it < count(asked));
-    let (max_partitions, max_connections, max_producers) = (
+    let (max_batch_bytes, max_partitions, max_connections, max_producers) = (
+        lowered(|it| it.max_batch_bytes),
         lowered(|it| it.max_partitions),
         lowered(|it| it.max_connections),
         lowered(|it| it.max_producers),
     );
-    if max_partitions
+    if max_batch_bytes
+        .or(max_partitions)
         .or(max_connections)
         .or(max_producers)
         .is_some()
     {
         tracing::info!(
+            max_batch_bytes,
             max_partitions,
             max_connections,
             max_producers,

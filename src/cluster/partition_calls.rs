@@ -19,6 +19,7 @@ use crate::partition::{
     parse_directory_name, prepare,
 };
 use crate::peer::MAX_CALL_BYTES;
+use crate::record::BatchLimits;
 use crate::runtime::off_shard;
 
 /// Where a repair keeps the files that it replaces, in the data directory.
@@ -172,7 +173,7 @@ impl Cluster {
             internal: topic.is_internal(),
             may_delete,
             now_ms: self.shard.scheduler().now_ms(),
-            max_inflated_bytes: batch.len(),
+            limits: BatchLimits::inflated(batch.len()),
         };
         prepare(batch, &validator)
     }

@@ -12,7 +12,7 @@ pub const BLOCK_BYTES: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
-struct Block([u64; 8]);
+pub struct Block([u64; 8]);
 
 pub struct Filter {
     blocks: Vec<Block>,
@@ -64,7 +64,13 @@ impl Filter {
 
     #[inline]
     pub fn may_hold(&self, digest: Digest) -> bool {
-        let (block, wanted) = (&self.blocks[self.block_of(digest)], Block::of(digest));
+        self.has_bits(digest, &Block::of(digest))
+    }
+
+    /// `wanted` is the digest's own block, which is the same for every filter.
+    #[inline]
+    pub fn has_bits(&self, digest: Digest, wanted: &Block) -> bool {
+        let block = &self.blocks[self.block_of(digest)];
         let missing = block
             .0
             .iter()
@@ -107,7 +113,7 @@ impl Filter {
 impl Block {
     /// One bit in each word.
     #[inline]
-    fn of(digest: Digest) -> Self {
+    pub fn of(digest: Digest) -> Self {
         Self(std::array::from_fn(|n| 1 << (digest.low >> (6 * n) & 63)))
     }
 

@@ -19,7 +19,9 @@ const SMALL_STATE_BYTES: usize = 4 << 10;
 
 /// Filters come first, since each byte of theirs saves the most reads. Tables take what is left.
 pub struct KeyMemory {
-    limit_bytes: usize,
+    size_bytes: usize,
+    /// What storage has taken, since its cache had no more to give.
+    ceded_bytes: Cell<usize>,
     table_bytes: Cell<usize>,
     table_count: Cell<usize>,
     filter_bytes: Cell<usize>,
@@ -46,9 +48,10 @@ pub struct FilterShare {
 pub struct MapShare<'a>(&'a KeyMemory);
 
 impl KeyMemory {
-    pub fn new(limit_bytes: usize) -> Self {
+    pub fn new(size_bytes: usize) -> Self {
         Self {
-            limit_bytes,
+            size_bytes,
+            ceded_bytes: Cell::new(0),
             table_bytes: Cell::new(0),
             table_count: Cell::new(0),
             filter_bytes: Cell::new(0),
@@ -62,9 +65,15 @@ impl KeyMemory {
         }
     }
 
+    fn limit_bytes(&self) -> usize {
+        self.size_bytes - self.ceded_bytes.get()
+    }
+
     /// Lends a little more at each tick, since the allocator is slow to give back what was freed.
     pub fn lend_to(&self, store: &Rc<Store>) {
-        let more = self.lent_bytes.get() + self.limit_bytes / 16;
+        let most = self.size_bytes / 8 * 5;
+        self.ceded_bytes.set(store.shortfall_bytes().min(most));
+        let more = self.lent_bytes.get() + self.limit_bytes() / 16;
         self.lent_bytes.set(more.min(self.spare_bytes()));
         let store = self.borrower.get_or_init(|| store.clone());
         store.borrow_memory(self.lent_bytes.get());
@@ -72,7 +81,7 @@ impl KeyMemory {
 
     /// What is in use may double, and be copied as it does, before it is counted again.
     fn spare_bytes(&self) -> usize {
-        (self.limit_bytes / 4 * 3).saturating_sub(3 * self.used_bytes())
+        (self.limit_bytes() / 4 * 3).saturating_sub(3 * self.used_bytes())
     }
 
     /// Must follow any growth.
@@ -94,23 +103,23 @@ impl KeyMemory {
 
     /// How many records of one digest are held together.
     pub fn chunk_len(&self) -> usize {
-        (self.limit_bytes / 512).clamp(2, KeyTable::MAX_CHUNK_LEN)
+        (self.size_bytes / 512).clamp(2, KeyTable::MAX_CHUNK_LEN)
     }
 
     /// A table doubles as it grows, and is copied as it is saved, so it may not plan on all that is left.
     fn table_limit(&self) -> usize {
         let others = self.used_bytes() - self.table_bytes.get();
-        self.limit_bytes
+        self.limit_bytes()
             .saturating_sub(others)
-            .max(self.limit_bytes / 8)
+            .max(self.limit_bytes() / 8)
             / 3
             * 2
     }
 
     fn filter_limit(&self) -> usize {
-        (self.limit_bytes / 8 * 7)
+        (self.limit_bytes() / 8 * 7)
             .saturating_sub(self.state_bytes.get())
-            .max(self.limit_bytes / 4)
+            .max(self.limit_bytes() / 4)
     }
 
     pub fn are_tables_too_large(&self) -> bool {
@@ -151,7 +160,7 @@ impl KeyMemory {
     pub(super) fn is_state_too_large(&self, own_bytes: usize) -> bool {
         let (all_bytes, limit) = (
             self.state_bytes.get(),
-            (self.limit_bytes / 2).max(LEAST_STATE_BYTES),
+            (self.limit_bytes() / 2).max(LEAST_STATE_BYTES),
         );
         all_bytes > limit && own_bytes * self.state_count.get() >= limit
     }
@@ -178,8 +187,8 @@ impl KeyMemory {
 
     /// Reserves up to what is free, or else a quarter. One compaction runs on a shard at a time.
     pub fn reserve_map(&self, wanted_bytes: usize) -> MapShare<'_> {
-        let free = self.limit_bytes.saturating_sub(self.used_bytes());
-        let most = (free / 8 * 7).max(self.limit_bytes / 4);
+        let free = self.limit_bytes().saturating_sub(self.used_bytes());
+        let most = (free / 8 * 7).max(self.limit_bytes() / 4);
         self.map_bytes.set(most.min(wanted_bytes));
         self.recall_loan();
         MapShare(self)
@@ -234,5 +243,18 @@ mod tests {
         assert!(rig.store.cached_bytes() > OneLog::MEMORY_BYTES * 3 / 2);
         memory.resize_table(0, OneLog::MEMORY_BYTES / 4);
         assert!(rig.store.cached_bytes() < OneLog::MEMORY_BYTES);
+    }
+
+    #[test]
+    fn tables_give_way_once_the_cache_has_no_more_to_lend() {
+        let world = World::new(1);
+        let (rig, memory) = (OneLog::new(&world), KeyMemory::new(OneLog::MEMORY_BYTES));
+        memory.resize_table(0, OneLog::MEMORY_BYTES / 2);
+        let must_spill = |lent_quarters: usize| {
+            (rig.store).lend_memory(OneLog::MEMORY_BYTES / 4 * lent_quarters);
+            memory.lend_to(&rig.store);
+            memory.are_tables_too_large()
+        };
+        assert_eq!([3, 5, 0].map(must_spill), [false, true, false]);
     }
 }

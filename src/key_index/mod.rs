@@ -25,6 +25,8 @@ use crate::storage::{Log, StorageError};
 /// The index of a replica that has just caught up counts as damaged, for this cause.
 pub const NOT_YET_MADE: &str = "its checkpoint lists no key index";
 const READS_AT_ONCE: usize = 32;
+/// Their blocks in two filters fit in a core's first cache.
+const PROBES_AT_ONCE: usize = 64;
 /// Of one digest, in a lookup.
 const MAX_FULL_PAGES: u64 = 4;
 
@@ -121,11 +123,23 @@ impl KeyIndex {
         self.damage().map_or(Ok(()), Err)?;
         let runs = self.runs.borrow().clone();
         let mut likely = Vec::new();
-        for (n, run) in runs.iter().enumerate() {
-            let filter = run.filter.borrow();
-            digests.iter().for_each(|&digest| filter.prefetch(digest));
-            let passed = digests.iter().filter(|&&digest| filter.may_hold(digest));
-            likely.extend(passed.map(|&digest| (digest, n)));
+        let mut wanted = Vec::with_capacity(PROBES_AT_ONCE.min(digests.len()));
+        for some in digests.chunks(PROBES_AT_ONCE).filter(|_| !runs.is_empty()) {
+            wanted.clear();
+            wanted.extend(some.iter().copied().map(filter::Block::of));
+            some.iter()
+                .for_each(|&it| runs[0].filter.borrow().prefetch(it));
+            for (n, run) in runs.iter().enumerate() {
+                // Each filter is probed while the next one's blocks are on their way.
+                let next = runs.get(n + 1).unwrap_or(run).filter.borrow();
+                let filter = run.filter.borrow();
+                for (&digest, wanted) in some.iter().zip(&wanted) {
+                    next.prefetch(digest);
+                    if filter.has_bits(digest, wanted) {
+                        likely.push((digest, n));
+                    }
+                }
+            }
         }
         likely.sort_unstable();
         likely.dedup();

@@ -198,11 +198,26 @@ impl Run {
     /// The page from which to read for the entries from `start` on.
     pub async fn seek(&self, log: &Log, start: KeyEntry) -> Result<u64, StorageError> {
         let mut pages = self.pages_of(start.0);
+        // The slots at which the pages at the two bounds begin.
+        let (mut low, mut high, mut step) = (None, None, 0);
         while pages.end - pages.start > 2 {
-            let middle = pages.start.midpoint(pages.end);
-            match self.first_entry(log, middle).await? <= Some(start) {
-                true => pages.start = middle,
-                false => pages.end = middle,
+            step += 1;
+            let guess = match (low, high) {
+                (None, _) if step == 1 => pages.start + 1,
+                (_, None) if step == 2 => pages.end - 1,
+                // A digest's records tend to be spread evenly. Halving now and then covers those that are not.
+                (Some(low), Some(high)) if step % 3 != 2 => {
+                    let part = (start.1.0 - low) as f64 / (high - low) as f64;
+                    pages.start + (part * (pages.end - pages.start) as f64) as u64
+                }
+                _ => pages.start.midpoint(pages.end),
+            };
+            let page = guess.clamp(pages.start + 1, pages.end - 1);
+            let first = self.first_entry(log, page).await?;
+            let slot = first.filter(|it| it.0 == start.0).map(|it| it.1.0);
+            match first <= Some(start) {
+                true => (pages.start, low) = (page, slot),
+                false => (pages.end, high) = (page, slot),
             }
         }
         Ok(pages.start)

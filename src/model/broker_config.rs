@@ -71,6 +71,8 @@ pub struct Limits {
     pub max_request_bytes: usize,
     /// What one compressed batch may inflate to.
     pub max_inflated_bytes: usize,
+    /// What one batch may take as it is stored, and one record once it is inflated. No setting names it.
+    pub max_batch_bytes: usize,
     /// The records in one fetch response, whatever the consumer asks for.
     pub max_fetch_bytes: usize,
     pub max_partitions: usize,
@@ -128,6 +130,7 @@ impl Default for Limits {
         Self {
             max_request_bytes: 100 << 20,
             max_inflated_bytes: 64 << 20,
+            max_batch_bytes: 100 << 20,
             max_fetch_bytes: 55 << 20,
             max_partitions: 20_000,
             max_connections: 10_000,

@@ -88,7 +88,7 @@ impl From<BatchError> for ApiError {
         let code = match error {
             BatchError::Truncated | BatchError::Checksum => ErrorCode::CorruptMessage,
             BatchError::UnknownCodec(_) => ErrorCode::UnsupportedCompressionType,
-            BatchError::TooLarge(_) => ErrorCode::MessageTooLarge,
+            BatchError::TooLarge(_) | BatchError::Unwieldy(..) => ErrorCode::MessageTooLarge,
             BatchError::Format(_) | BatchError::Codec(_) | BatchError::Malformed(_) => {
                 ErrorCode::InvalidRecord
             }

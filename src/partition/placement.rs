@@ -5,7 +5,7 @@ use uuid::Uuid;
 
 use crate::lifetime::{OffsetSet, is_marker_header};
 use crate::model::Offset;
-use crate::record::{self, Batch, BatchError, BatchHeader, Edit, Record};
+use crate::record::{self, Batch, BatchError, BatchHeader, BatchLimits, Edit, Record};
 
 /// Far beyond any log. A gap takes an entry for each 2^32 offsets.
 pub const MAX_PLACED_OFFSET: Offset = Offset(1 << 48);
@@ -25,7 +25,7 @@ impl Placing {
         source: Uuid,
         (offsets, log_start): (std::ops::Range<Offset>, Offset),
         bytes: Bytes,
-        max_inflated_bytes: usize,
+        limits: BatchLimits,
     ) -> Result<Self, BatchError> {
         if ![Offset(0), offsets.start, offsets.end, MAX_PLACED_OFFSET].is_sorted() {
             return Err(BatchError::Malformed(
@@ -54,7 +54,7 @@ impl Placing {
                 return Err(BatchError::Malformed("a batch is out of place"));
             }
             next = batch.header.last_offset() + 1;
-            placing.add(batch, max_inflated_bytes)?;
+            placing.add(batch, limits)?;
         }
         match rest_bytes {
             0 => Ok(placing),
@@ -62,9 +62,9 @@ impl Placing {
         }
     }
 
-    fn add(&mut self, mut batch: Batch, max_inflated_bytes: usize) -> Result<(), BatchError> {
+    fn add(&mut self, mut batch: Batch, limits: BatchLimits) -> Result<(), BatchError> {
         batch.verify_crc()?;
-        let (records, sent) = (batch.produced_records(max_inflated_bytes)?, batch.header);
+        let (records, sent) = (batch.produced_records(limits)?, batch.header);
         let (mut missing, mut next, mut markers) = (OffsetSet::default(), sent.base_offset, 0);
         let mut max_timestamp = i64::MIN;
         for record in records.iter() {

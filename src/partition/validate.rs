@@ -8,8 +8,8 @@ use super::WriteError;
 use crate::lifetime::{
     HeaderScope, Instructions, MAX_FORECAST_RECORDS, Marker, is_marker_header, markers_of,
 };
-use crate::model::{ApiError, ErrorCode, LogConfig, MarkerPolicy, Offset, PartitionName};
-use crate::record::{Batch, BatchError, BatchHeader, Edit, MAX_INFLATED_BYTES, Record};
+use crate::model::{ApiError, Codec, ErrorCode, LogConfig, MarkerPolicy, Offset, PartitionName};
+use crate::record::{Batch, BatchError, BatchHeader, BatchLimits, Edit, Record};
 
 /// How many records at fault the answer to a request names, beyond the first of each batch.
 pub const MAX_NAMED_RECORDS: usize = 1000;
@@ -25,7 +25,7 @@ pub struct BatchValidator<'a> {
     /// Whether the sender may use markers.
     pub may_delete: bool,
     pub now_ms: i64,
-    pub max_inflated_bytes: usize,
+    pub limits: BatchLimits,
 }
 
 /// A batch as it will be stored, but for its offset and epoch.
@@ -112,8 +112,7 @@ pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, Api
     let sent = batch.header;
     batch.header.log_append_time = false;
     batch.header.base_offset = Offset(0);
-    let limit = validator.max_inflated_bytes.min(MAX_INFLATED_BYTES);
-    let records = batch.produced_records(limit)?;
+    let records = batch.produced_records(validator.limits)?;
 
     let scope = HeaderScope {
         name: validator.name,
@@ -176,6 +175,9 @@ pub fn prepare(bytes: Bytes, validator: &BatchValidator) -> Result<Prepared, Api
             true => Edit::DropHeaders(is_marker_header),
             false => Edit::Keep,
         };
+        if codec == Codec::None && sent.codec != Codec::None {
+            check_size(records.size_after(edit)?, validator)?;
+        }
         batch = records.rewrite(codec, edit)?.unwrap_or(batch);
         stored = batch.header;
         if codec != sent.codec {
@@ -210,7 +212,7 @@ fn check_size(size: usize, validator: &BatchValidator) -> Result<(), ApiError> {
         let message = format!("the batch has {size} bytes, more than segment.bytes of {name}");
         return Err(ApiError::new(ErrorCode::RecordListTooLarge, message));
     }
-    Ok(())
+    Ok(validator.limits.check_whole("the batch", size)?)
 }
 
 fn check_header(header: &BatchHeader) -> Result<(), ApiError> {

@@ -41,6 +41,28 @@ pub fn decoder<'a>(
     })
 }
 
+/// How much of what it has inflated a [`decoder`] may keep, where the producer chooses that freely.
+pub fn window_bytes(codec: Codec, input: &[u8]) -> usize {
+    match codec {
+        Codec::Zstd => zstd_window_bytes(input),
+        Codec::Snappy => SnappyBlocks::new(input).map_or(0, SnappyBlocks::largest_block_bytes),
+        Codec::None | Codec::Gzip | Codec::Lz4 => 0,
+    }
+}
+
+/// As RFC 8878 has it. A frame that gives its size needs no more than that.
+fn zstd_window_bytes(frame: &[u8]) -> usize {
+    const SINGLE_SEGMENT: u8 = 0x20;
+    let window = match *frame {
+        [_, _, _, _, flags, window, ..] if flags & SINGLE_SEGMENT == 0 => {
+            (8 + u64::from(window & 7)) << (7 + (window >> 3))
+        }
+        _ => u64::MAX,
+    };
+    let content = zstd::zstd_safe::get_frame_content_size(frame).unwrap_or(Some(0));
+    usize::try_from(window.min(content.unwrap_or(u64::MAX))).unwrap_or(usize::MAX)
+}
+
 /// Appends the compressed form of `input` to `out`.
 pub fn compress(codec: Codec, input: &[u8], out: Vec<u8>) -> Result<Vec<u8>, BatchError> {
     let mut compressor = Compressor::new(codec, out, input.len())?;
@@ -160,11 +182,16 @@ impl<T: AsRef<[u8]>> SnappyBlocks<T> {
         })
     }
 
-    /// Appends a block to `out`, which may grow to `limit`. Says whether there was one.
-    fn inflate_next(&mut self, out: &mut Vec<u8>, limit: usize) -> Result<bool, BatchError> {
+    fn largest_block_bytes(mut self) -> usize {
+        let size = |block: &[u8]| snap::raw::decompress_len(block).ok();
+        let sizes = std::iter::from_fn(|| size(self.next_block().ok()??));
+        sizes.max().unwrap_or(0)
+    }
+
+    fn next_block(&mut self) -> Result<Option<&[u8]>, BatchError> {
         let input = self.input.as_ref();
         let (block, rest) = match self.position {
-            None => return Ok(false),
+            None => return Ok(None),
             Some(0) => (input, &[][..]),
             Some(at) => {
                 let (size, rest) = input[at..].split_first_chunk().ok_or_else(snappy_is_cut)?;
@@ -173,6 +200,14 @@ impl<T: AsRef<[u8]>> SnappyBlocks<T> {
             }
         };
         self.position = (!rest.is_empty()).then_some(input.len() - rest.len());
+        Ok(Some(block))
+    }
+
+    /// Appends a block to `out`, which may grow to `limit`. Says whether there was one.
+    fn inflate_next(&mut self, out: &mut Vec<u8>, limit: usize) -> Result<bool, BatchError> {
+        let Some(block) = self.next_block()? else {
+            return Ok(false);
+        };
         let (start, size) = (out.len(), snap::raw::decompress_len(block).map_err(failed)?);
         if size > limit - start {
             return Err(BatchError::TooLarge(limit));

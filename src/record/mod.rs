@@ -17,14 +17,14 @@ mod records;
 mod tests;
 mod varint;
 
-pub use batch::{Batch, Edit, split};
+pub use batch::{Batch, BatchLimits, Edit, split};
 pub use builder::BatchBuilder;
 pub use checksum::checksum;
 pub use control::{control_outcome, gap_filler, read_transaction_end, transaction_end};
 pub use header::BatchHeader;
 pub use json::{JsonBytes, JsonRecord, json_line};
 pub use owned::OwnedRecord;
-pub use pieces::Rewriter;
+pub use pieces::{Pieces, Rewriter};
 pub use records::{Record, Records};
 
 /// The most that a batch may inflate to. Stored batches were checked against it on arrival.
@@ -44,6 +44,8 @@ pub enum BatchError {
     Codec(String),
     #[error("the batch inflates to more than {0} bytes")]
     TooLarge(usize),
+    #[error("{0} is over {1} bytes, the most that one shard can hold; raise the broker's --memory")]
+    Unwieldy(&'static str, usize),
     #[error("{0}")]
     Malformed(&'static str),
 }

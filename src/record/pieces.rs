@@ -26,12 +26,14 @@ pub struct Pieces {
     /// What the next read is expected to bring.
     guess_bytes: usize,
     inflated_bytes: usize,
+    window_bytes: usize,
 }
 
 impl Batch {
     pub fn pieces(&self) -> Result<Pieces, BatchError> {
         let stored = self.bytes.slice(BatchHeader::SIZE..);
         let guess_bytes = stored.len().saturating_mul(4);
+        let window_bytes = compression::window_bytes(self.header.codec, &stored);
         let (pending, decoder) = match self.header.codec {
             Codec::None => (stored, None),
             codec => (Bytes::new(), Some(compression::decoder(codec, stored)?)),
@@ -43,6 +45,7 @@ impl Batch {
             decoder,
             guess_bytes,
             inflated_bytes: 0,
+            window_bytes,
         })
     }
 }
@@ -52,9 +55,15 @@ impl Pieces {
         self.header.record_count <= 0
     }
 
-    /// What a record that is larger than a piece takes, while it is being gathered.
-    pub fn large_record_bytes(&self) -> usize {
-        self.gathered.capacity()
+    /// What it may come to hold by the time that it gives its next record: that, and the codec's window.
+    pub fn needed_bytes(&self) -> usize {
+        match self.decoder {
+            Some(_) => {
+                let goal_bytes = self.goal_bytes();
+                goal_bytes + self.window_bytes.min(self.inflated_bytes + goal_bytes)
+            }
+            None => 0,
+        }
     }
 
     /// Inflates up to a piece more, towards having `goal_bytes` pending. Says whether that is done.
@@ -174,9 +183,20 @@ impl Rewriter {
         })
     }
 
-    pub fn push(&mut self, record: &Record) -> Result<(), BatchError> {
+    /// Takes a record a part at a time, as the result is iterated. Most records are one part.
+    pub fn push<'a>(
+        &'a mut self,
+        record: &Record<'a>,
+    ) -> impl Iterator<Item = Result<(), BatchError>> + use<'a> {
         self.header.count_in(record);
-        self.pending.extend_from_slice(record.encoded);
+        record
+            .encoded
+            .chunks(PIECE_BYTES)
+            .map(|part| self.write(part))
+    }
+
+    fn write(&mut self, part: &[u8]) -> Result<(), BatchError> {
+        self.pending.extend_from_slice(part);
         if self.pending.len() >= PIECE_BYTES {
             self.compressor.write(&self.pending)?;
             self.pending.clear();

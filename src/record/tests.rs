@@ -106,7 +106,7 @@ fn a_batch_reads_and_is_rewritten_in_pieces_as_it_is_whole() {
         let kept: Vec<_> = records.filter(|record| record.offset.0 % 3 < 2).collect();
         let size = kept.iter().map(Record::size_bytes).sum();
         let mut rewriter = Rewriter::of(&batch.header, size).unwrap();
-        kept.iter().for_each(|it| rewriter.push(it).unwrap());
+        (kept.iter()).for_each(|it| rewriter.push(it).for_each(Result::unwrap));
         let rewritten = rewriter.finish().unwrap();
         expected.retain(|record| record.offset.0 % 3 < 2);
         assert!(pieces.len() > 1, "seed {seed}");

@@ -11,6 +11,7 @@ use crate::model::{
 use crate::partition::{BackupPart, Partitions, Placing};
 use crate::protocol::{BackupMetadata, BackupPullRequest, Placed, Placement};
 use crate::record::BatchError;
+use crate::record::BatchLimits;
 use crate::runtime::off_shard;
 use crate::security::{Operation, Resource};
 
@@ -70,14 +71,18 @@ impl Service {
         placements: Vec<Placement>,
         memory: &impl RequestMemory,
     ) -> Vec<Result<Placing, ApiError>> {
-        let check_within = async |max_inflated_bytes| {
+        let check_within = async |inflated_bytes| {
+            let whole_bytes = self.config.limits.max_batch_bytes;
             let (placements, count) = (placements.clone(), placements.len());
             let check = move |it: Placement| {
                 Placing::check(
                     it.source,
                     (it.from..it.end, it.log_start),
                     it.batches,
-                    max_inflated_bytes,
+                    BatchLimits {
+                        inflated_bytes,
+                        whole_bytes,
+                    },
                 )
             };
             let checked = off_shard(move || Ok(Vec::from_iter(placements.into_iter().map(check))));

@@ -62,6 +62,7 @@ pub struct Log {
     segment_bytes: Cell<u64>,
     /// What its shard's memory counts for it.
     pub(super) charged_segments: Cell<Option<usize>>,
+    pub(super) charged_terms: Cell<usize>,
 }
 
 #[derive(Default)]
@@ -121,6 +122,7 @@ impl Log {
             searching: AsyncMutex::default(),
             segment_bytes: Cell::new(MAX_SEGMENT_BYTES),
             charged_segments: Cell::new(None),
+            charged_terms: Cell::new(0),
         });
         log.charge();
         log

@@ -6,14 +6,17 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use super::large::LargeBuffers;
 use super::read::MAX_READ_BYTES;
-use super::{Log, Store};
+use super::{Log, Store, TermStart};
 use crate::runtime::Budget;
 
 /// An idle partition, with its first segment and its writer.
 const LOG_BYTES: usize = 9 << 10;
 /// A segment, with its place in a checkpoint that is being written.
 const SEGMENT_BYTES: usize = 1 << 10;
+/// The start of a term, in a list that is at least half full.
+const TERM_BYTES: usize = 2 * size_of::<TermStart>();
 /// A write's state and padding. Its frames are paid for by the requests that wait for it.
 pub const WRITE_BYTES: usize = 16 << 10;
 /// From this many segments on, a log makes larger ones and merges more.
@@ -26,9 +29,12 @@ pub struct Memory {
     logs: Cell<usize>,
     /// Those beyond the first of each log.
     segments: Cell<usize>,
+    /// Of all logs: one for each election that a log has had.
+    terms: Cell<usize>,
     lent_bytes: Cell<usize>,
     borrowed_bytes: Cell<usize>,
     journal_bytes: Cell<usize>,
+    pub large: LargeBuffers,
     pub reads: Rc<Budget>,
     pub writes: Rc<Budget>,
 }
@@ -50,9 +56,11 @@ impl Memory {
             size_bytes,
             logs: Cell::new(0),
             segments: Cell::new(0),
+            terms: Cell::new(0),
             lent_bytes: Cell::new(0),
             borrowed_bytes: Cell::new(0),
             journal_bytes: Cell::new(0),
+            large: LargeBuffers::default(),
             reads: Budget::new(buffer_bytes),
             writes: Budget::new(buffer_bytes),
         }
@@ -66,9 +74,21 @@ impl Memory {
 
     /// For the cache and the journal.
     fn left_bytes(&self) -> usize {
-        let lists = self.logs.get() * LOG_BYTES + self.segments.get() * SEGMENT_BYTES;
         let all = self.size_bytes / 8 * 7 + self.borrowed_bytes.get();
-        all.saturating_sub(lists + self.lent_bytes.get())
+        all.saturating_sub(self.taken_bytes())
+    }
+
+    /// By all that comes before the cache.
+    fn taken_bytes(&self) -> usize {
+        self.logs.get() * LOG_BYTES
+            + self.segments.get() * SEGMENT_BYTES
+            + self.terms.get() * TERM_BYTES
+            + self.lent_bytes.get()
+            + self.large.held_bytes()
+    }
+
+    pub(super) fn room_for_large(&self) -> usize {
+        self.size_bytes / 2
     }
 
     /// The most that a read asks for, unless one frame is larger.
@@ -108,7 +128,14 @@ impl Store {
         is_spared
     }
 
+    /// How far the smallest cache is from fitting beside all that comes before it.
+    pub fn shortfall_bytes(&self) -> usize {
+        let room = self.memory.size_bytes / 16 * 13;
+        self.memory.taken_bytes().saturating_sub(room)
+    }
+
     pub fn trim_memory(&self) {
+        self.cache.set_limit(self.memory.cache_bytes());
         self.cache.trim();
     }
 }
@@ -127,12 +154,14 @@ impl Log {
     /// Brings the shard's count up to date with this log.
     pub(super) fn charge(&self) {
         let count = self.segments().len().saturating_sub(1);
-        self.set_charge(Some(count));
+        self.set_charge(Some(count), self.terms().len());
     }
 
-    fn set_charge(&self, segments: Option<usize>) {
+    fn set_charge(&self, segments: Option<usize>, terms: usize) {
         let (memory, old) = (&self.store.memory, self.charged_segments.replace(segments));
         let (logs, old_logs) = (usize::from(segments.is_some()), usize::from(old.is_some()));
+        let old_terms = self.charged_terms.replace(terms);
+        memory.terms.update(|all| all + terms - old_terms);
         memory.logs.update(|all| all + logs - old_logs);
         (memory.segments).update(|all| all + segments.unwrap_or(0) - old.unwrap_or(0));
         self.store.cache.set_limit(memory.cache_bytes());
@@ -141,7 +170,7 @@ impl Log {
 
 impl Drop for Log {
     fn drop(&mut self) {
-        self.set_charge(None);
+        self.set_charge(None, 0);
     }
 }
 

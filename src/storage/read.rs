@@ -221,7 +221,9 @@ impl Log {
             if let Some(stretches) = stretches.filter(|_| is_missing(&segment)) {
                 let from = |start| Some(extent(&segment, &stretches, start, read_bytes));
                 let ranges = successors(from(start), |last| from(last.end)).take(depth);
-                let ranges = ranges.take_while(|range| !range.is_empty());
+                let ranges = ranges.take_while(|range| {
+                    !range.is_empty() && !store.is_large((range.end - range.start) as usize)
+                });
                 // The reader who needs these frames will meet the same error, and report it.
                 join_all(ranges.map(|range| read_range(&store, &segment, range))).await;
             }
@@ -268,12 +270,15 @@ async fn read_range(
     range: Range<u64>,
 ) -> Result<Frames, StorageError> {
     let length = (range.end - range.start) as usize;
-    let _room = store.memory.reads.reserve(length).await;
+    // A large read has a queue and a charge of its own.
+    let is_large = store.is_large(length);
+    let cached_bytes = if is_large { 0 } else { length };
+    let _room = store.memory.reads.reserve(cached_bytes).await;
     let file = segment.file(store, range.end).await?;
     let started = store.scheduler.uptime();
-    let vacancy = store.cache.vacate(length);
-    let mut bytes = file
-        .read(range.start, length)
+    let vacancy = store.cache.vacate(cached_bytes);
+    let mut bytes = store
+        .read(&*file, range.start, length)
         .await
         .on("read", &segment.path)?;
     store
@@ -283,8 +288,8 @@ async fn read_range(
     store.stats.read_bytes.add(length as u64);
     drop(vacancy);
     let frames = Frames::take_checked(&mut bytes, segment.summary().salt);
-    store
-        .cache
-        .insert(segment, range.start, frames.clone(), length);
+    if !is_large {
+        (store.cache).insert(segment, range.start, frames.clone(), length);
+    }
     Ok(frames)
 }

@@ -11,7 +11,7 @@ use super::log::State;
 use super::memory::MANY_SEGMENTS;
 use super::scan::Scanner;
 use super::segment::{self, FIRST_FRAME, SegmentId};
-use super::{Access, BLOCK, Context, File, Log, Segment, StorageError, Store, Summary, blob};
+use super::{Access, BLOCK, Context, File, Log, Segment, StorageError, Store, Summary};
 use crate::model::LogIndex;
 use crate::runtime::Pacer;
 
@@ -164,11 +164,11 @@ impl<'a> Recovery<'a> {
         }
         let path = self.dir.join(id.file_name());
         let file = self.store.open(&path, Access::Write).await?;
-        let start = file.read(0, BLOCK + 1).await.on("read", &path)?;
-        if is_last && start.len() <= BLOCK && start.iter().all(|&byte| byte == 0) {
+        let header = segment::Header::read(&*file).await.on("read", &path)?;
+        if is_last && header.was_never_written() {
             return Ok(None);
         }
-        let salt = u32::from_le_bytes(blob::decode(segment::MAGIC, &start, &path)?);
+        let salt = header.salt(&path)?;
         let segment = Segment::new(self.dir, Summary::empty(id, salt), Some(Vec::new()));
         let tail = self.scan(segment.clone(), file).await?;
         if segment.summary().size_bytes == FIRST_FRAME {
@@ -196,7 +196,13 @@ impl<'a> Recovery<'a> {
                 "it is cut short",
             ));
         }
-        let mut scanner = Scanner::new(file.clone(), &segment.path, salt, size_bytes..file_size);
+        let mut scanner = Scanner::new(
+            self.store,
+            file.clone(),
+            &segment.path,
+            salt,
+            size_bytes..file_size,
+        );
         scanner.max_read_bytes = self.store.memory.read_bytes();
         while let Some(frames) = scanner.next().await? {
             let position = segment.summary().size_bytes;
@@ -211,9 +217,9 @@ impl<'a> Recovery<'a> {
             segment.extend(&frames);
             // The replay that follows wants these.
             let held_bytes = scanner.last_read_bytes;
-            self.store
-                .cache
-                .insert(&segment, position, frames, held_bytes);
+            if !self.store.is_large(held_bytes) {
+                (self.store.cache).insert(&segment, position, frames, held_bytes);
+            }
         }
         let has_grown = segment.summary().size_bytes > size_bytes;
         Ok(Tail {
@@ -238,7 +244,7 @@ impl Tail {
     async fn rule_out_damage(&self, store: &Store) -> Result<(), StorageError> {
         let (summary, path) = (self.segment.summary(), &self.segment.path);
         let rest = summary.size_bytes..self.file_size;
-        let mut scanner = Scanner::new(self.file.clone(), path, summary.salt, rest);
+        let mut scanner = Scanner::new(store, self.file.clone(), path, summary.salt, rest);
         scanner.max_read_bytes = store.memory.read_bytes();
         let indexes = scanner.indexes_after(summary.last_index);
         while let Some(later) = scanner.skip_to_next_header(&indexes).await? {

@@ -64,7 +64,7 @@ impl Log {
             segment.file(&self.store, summary.size_bytes).await?,
             last.position..summary.size_bytes,
         );
-        let mut scanner = Scanner::new(file, &segment.path, summary.salt, rest);
+        let mut scanner = Scanner::new(&self.store, file, &segment.path, summary.salt, rest);
         while part.summary().last_index < keep {
             let cause = "a frame does not match its CRC";
             let frames = scanner.next().await?;

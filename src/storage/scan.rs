@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::{BLOCK, Context, File, FrameHeader, Frames, StorageError};
+use super::{BLOCK, Context, File, FrameHeader, Frames, StorageError, Store};
 use crate::model::LogIndex;
 
 const READ_BYTES: usize = 1 << 20;
@@ -14,6 +14,7 @@ const READ_BYTES: usize = 1 << 20;
 const FIRST_READ_BYTES: usize = 32 << 10;
 
 pub struct Scanner<'a> {
+    store: &'a Store,
     file: Rc<dyn File>,
     path: &'a Path,
     salt: u32,
@@ -27,8 +28,15 @@ pub struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    pub fn new(file: Rc<dyn File>, path: &'a Path, salt: u32, rest: Range<u64>) -> Self {
+    pub fn new(
+        store: &'a Store,
+        file: Rc<dyn File>,
+        path: &'a Path,
+        salt: u32,
+        rest: Range<u64>,
+    ) -> Self {
         Self {
+            store,
             file,
             path,
             salt,
@@ -46,11 +54,14 @@ impl<'a> Scanner<'a> {
             return Ok(None);
         };
         if first.size_bytes() > bytes.len() {
+            drop(bytes);
             bytes = self.read(first.size_bytes()).await?;
         }
-        self.read_bytes = (bytes.len() * 4)
-            .min(self.max_read_bytes)
-            .max(first.size_bytes() + BLOCK);
+        self.read_bytes = (bytes.len() * 4).min(self.max_read_bytes);
+        // The next frame is likely to be of the same size, but no large read is made on a guess.
+        if !self.store.is_large(first.size_bytes() + BLOCK) {
+            self.read_bytes = self.read_bytes.max(first.size_bytes() + BLOCK);
+        }
         self.last_read_bytes = bytes.len();
         let frames = Frames::take_checked(&mut bytes, self.salt);
         self.rest.start += frames.size_bytes() as u64;
@@ -89,8 +100,8 @@ impl<'a> Scanner<'a> {
     async fn read(&self, at_most: usize) -> Result<Bytes, StorageError> {
         let left = self.rest.end.saturating_sub(self.rest.start);
         let length = left.min(at_most as u64) as usize;
-        let read = self.file.read(self.rest.start, length).await;
-        read.on("read", self.path)
+        let read = self.store.read(&*self.file, self.rest.start, length);
+        read.await.on("read", self.path)
     }
 }
 

@@ -4,12 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::cache::Chunks;
 use super::journal::Backlog;
 use super::scan::Scanner;
-use super::{Access, File, Frames, StorageError, Store, blob};
+use super::{Access, BLOCK, File, Frames, StorageError, Store, blob};
 use crate::model::{LogIndex, Offset};
 use crate::runtime::AsyncMutex;
 
@@ -23,6 +24,23 @@ const STRETCH_BYTES: u64 = 128 << 10;
 pub const MAX_COUNT: u64 = 1 << 60;
 /// No segment comes near this size, nor this many records.
 const MAX_SIZE: u64 = 1 << 40;
+
+/// The first block of a segment's file, and a byte of the next if there is one.
+pub(super) struct Header(Bytes);
+
+impl Header {
+    pub async fn read(file: &dyn File) -> std::io::Result<Self> {
+        file.read(0, BLOCK + 1).await.map(Self)
+    }
+
+    pub fn was_never_written(&self) -> bool {
+        self.0.len() <= BLOCK && self.0.iter().all(|&byte| byte == 0)
+    }
+
+    pub fn salt(&self, path: &Path) -> Result<u32, StorageError> {
+        blob::decode(MAGIC, &self.0, path).map(u32::from_le_bytes)
+    }
+}
 
 /// Names a segment within its log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -285,7 +303,7 @@ impl Segment {
         let Summary { id, salt, .. } = self.summary();
         let range = FIRST_FRAME..self.summary().size_bytes;
         let file = self.file(store, range.end).await?;
-        let mut scanner = Scanner::new(file, &self.path, salt, range);
+        let mut scanner = Scanner::new(store, file, &self.path, salt, range);
         let (mut summary, mut stretches) = (Summary::empty(id, salt), Vec::new());
         while let Some(frames) = scanner.next().await? {
             summary.extend(&mut stretches, &frames);

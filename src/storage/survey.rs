@@ -147,7 +147,8 @@ impl Survey {
             true => file.size().await.on("measure", path)?,
             false => durable_bytes,
         };
-        let mut scanner = Scanner::new(file.clone(), path, part.salt, FIRST_FRAME..end);
+        let store = self.store.clone();
+        let mut scanner = Scanner::new(&store, file.clone(), path, part.salt, FIRST_FRAME..end);
         let mut bad_from = None;
         loop {
             let from = scanner.rest.start;
@@ -191,6 +192,7 @@ impl Survey {
         rest: Range<u64>,
     ) -> Result<bool, StorageError> {
         let mut scanner = Scanner::new(
+            &self.store,
             file.clone(),
             &part.path,
             part.salt,
@@ -219,7 +221,7 @@ impl Survey {
     ) -> Result<(), E> {
         for sound in &part.sound {
             let file = self.store.open(&part.path, Access::Read).await?;
-            let mut scanner = Scanner::new(file, &part.path, part.salt, sound.clone());
+            let mut scanner = Scanner::new(&self.store, file, &part.path, part.salt, sound.clone());
             while let Some(frames) = scanner.next().await? {
                 for frame in frames {
                     visit(frame).await?;

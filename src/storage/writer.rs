@@ -18,6 +18,8 @@ const MIN_ALLOCATION_BYTES: u64 = 64 << 10;
 const MAX_ALLOCATION_BYTES: u64 = 16 << 20;
 /// A write below this size is mostly padding, so the cache takes a copy of its frames instead.
 const SMALL_WRITE_BYTES: usize = 32 << 10;
+/// Copying more of one frame would hold the shard.
+const COPIED_AT_ONCE: usize = 2 << 20;
 /// The first write to preallocated space also updates the file system's own records. A stream
 /// of small writes has that done ahead of it, with zeros. Their number varies, since
 /// partitions that fill at one rate would otherwise all do it at the same moment.
@@ -138,22 +140,33 @@ impl Writer {
             store.measure_free_space();
         }
 
-        let encode = |put: &mut dyn FnMut(&[u8])| {
-            for mut frame in frames {
-                frame.header.durable_index = durable_index;
-                put(&frame.header.encode(salt));
-                put(&frame.head);
-                put(&frame.body);
-            }
+        let header_of = |frame: &mut Frame| {
+            frame.header.durable_index = durable_index;
+            frame.header.encode(salt)
         };
         let (frames, held_bytes) = if is_small {
             let mut bytes = Vec::with_capacity(new_bytes);
-            encode(&mut |part| bytes.extend_from_slice(part));
+            for mut frame in frames {
+                bytes.extend_from_slice(&header_of(&mut frame));
+                bytes.extend_from_slice(&frame.head);
+                bytes.extend_from_slice(&frame.body);
+            }
             let bytes = Bytes::from(bytes);
             self.write_small(store, &bytes).await?;
             (bytes, new_bytes)
         } else {
-            let fill = |buffer: &mut Aligned| encode(&mut |part| buffer.put(part));
+            let fill = async |buffer: &mut Aligned| {
+                for mut frame in frames {
+                    buffer.put(&header_of(&mut frame));
+                    buffer.put(&frame.head);
+                    for (n, piece) in frame.body.chunks(COPIED_AT_ONCE).enumerate() {
+                        if n > 0 {
+                            store.scheduler.pause().await;
+                        }
+                        buffer.put(piece);
+                    }
+                }
+            };
             self.write_direct(store, new_bytes, fill).await?
         };
         self.written_bytes = self.written_bytes.max(end);
@@ -177,7 +190,7 @@ impl Writer {
         let journal = (summary.id.generation == 0).then_some(&store.journal);
         let Some(journaled) = journal.and_then(|it| it.append(store, append)) else {
             let _counted = journal.map(|it| it.direct_write());
-            let written = self.write_direct(store, frames.len(), |buffer| buffer.put(frames));
+            let written = self.write_direct(store, frames.len(), async |buffer| buffer.put(frames));
             return written.await.map(drop);
         };
         journaled.await?;
@@ -195,7 +208,7 @@ impl Writer {
         &mut self,
         store: &Store,
         new_bytes: usize,
-        fill: impl FnOnce(&mut Aligned),
+        fill: impl AsyncFnOnce(&mut Aligned),
     ) -> Result<(Bytes, usize), StorageError> {
         let (segment, backlog) = (&self.segment, &self.segment.backlog);
         let _turn = backlog.turn.lock().await;
@@ -208,7 +221,7 @@ impl Writer {
             Some(_) => backlog.copy_to(&mut buffer),
             None => buffer.put(&self.tail),
         }
-        fill(&mut buffer);
+        fill(&mut buffer).await;
         let start = segment.summary().size_bytes - old_bytes as u64;
         let bytes = self.file.write(start, buffer).await;
         let bytes = bytes.on("write", &segment.path)?;

@@ -219,7 +219,7 @@ fn every_kind_of_overload_at_once_stays_within_the_memory() {
 fn batches_that_inflate_far_take_turns_and_those_that_inflate_too_far_are_refused() {
     let broker = small_broker();
     let [large, too_large] = [35 * MIB, 41 * MIB].map(|bytes| {
-        let mut batch = RawBatch::of(&[vec![0; bytes]]);
+        let mut batch = RawBatch::of(&vec![vec![0; MIB]; bytes / MIB]);
         batch.records = zstd::encode_all(&batch.records[..], 1).unwrap();
         batch.attributes = 4;
         batch.seal()

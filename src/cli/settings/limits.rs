@@ -59,6 +59,7 @@ impl LimitSettings {
         Limits {
             max_request_bytes: self.max_request_size,
             max_inflated_bytes: self.max_inflated_size,
+            max_batch_bytes: self.max_request_size.max(self.max_inflated_size),
             max_fetch_bytes: self.max_fetch_size,
             max_partitions: self.max_partitions.get(),
             max_connections: self.max_connections.get(),

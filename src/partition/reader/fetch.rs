@@ -18,6 +18,8 @@ pub struct FetchQuery {
     pub max_bytes: usize,
     /// Whether a first batch is returned even if it is over the limit.
     pub at_least_one: bool,
+    /// The fetch stops before a batch that is stored in more than this.
+    pub max_batch_bytes: usize,
     pub committed_only: bool,
 }
 
@@ -26,6 +28,8 @@ pub struct Fetched {
     pub marks: Watermarks,
     pub batches: Vec<Bytes>,
     pub size_bytes: usize,
+    /// The size of a first batch that was over the query's limit for one.
+    pub withheld_bytes: usize,
     /// The producer id and first offset of each aborted transaction among the batches.
     pub aborted: Vec<(i64, Offset)>,
 }
@@ -111,6 +115,12 @@ impl Reader {
             };
             let batch = match self.verdict(&frame) {
                 Verdict::Skip => None,
+                _ if frame.payload.len() > query.max_batch_bytes => {
+                    if query.at_least_one && fetched.batches.is_empty() {
+                        fetched.withheld_bytes = frame.payload.len();
+                    }
+                    break Ok(());
+                }
                 Verdict::AsStored => Some(entry::batch_bytes(&frame)),
                 Verdict::Rewrite => {
                     sifted_bytes += frame.payload.len();

@@ -49,7 +49,7 @@ impl Reader {
         let batch = frame.as_ref().map(entry::batch_of).transpose();
         let (mut found, mut pacer) = (None, self.core.pacer());
         if let Some(batch) = batch.map_err(unreadable)? {
-            let mut pieces = batch.pieces().map_err(unreadable)?;
+            let mut pieces = self.nested_pieces(&batch)?;
             let note = |it: Keyed| found = found.or(Some(it).filter(|it| it.offset == offset));
             self.classify(&mut pieces, &mut pacer, note).await?;
         }
@@ -97,7 +97,13 @@ impl Reader {
     ) -> Result<(), StorageError> {
         let (mut rest, mut pacer, mut goes_on) = (offsets, self.core.pacer(), true);
         while goes_on && !rest.is_empty() {
-            let wave = &rest[..READS_AT_ONCE.min(rest.len())];
+            // Their frames are held together, which large ones must not be.
+            let largest_bytes = self.core.config().max_message_bytes;
+            let at_once = match self.core.shared.store.is_large(largest_bytes) {
+                true => 1,
+                false => READS_AT_ONCE,
+            };
+            let wave = &rest[..at_once.min(rest.len())];
             let frames = stream::iter(wave).map(async |&it| (it, self.frame_at(it).await));
             let mut frames = frames.buffered(READS_AT_ONCE);
             let mut found = Vec::new();

@@ -113,7 +113,11 @@ impl Settler {
         let mut frames = self.core.log.read(Seek::Offset(rest.start), 0).await.ok()?;
         let frame = frames.find(|frame| frame.header.end_offset() > rest.start)?;
         rest.end = frame.header.end_offset();
-        for piece in entry::batch_of(&frame).ok()?.pieces().ok()? {
+        for piece in self
+            .reader
+            .nested_pieces(&entry::batch_of(&frame).ok()?)
+            .ok()?
+        {
             let mut next = unplaced.next_present(rest.start);
             for record in piece.ok()?.iter() {
                 let record = record.ok()?;

@@ -95,7 +95,7 @@ impl Settler {
                 false => return Ok(()),
             },
         };
-        let pieces = batch.pieces().map_err(unreadable)?;
+        let pieces = self.reader.nested_pieces(&batch)?;
         self.fold_pieces(&frame.header, pieces, task, pacer).await?;
         Ok(())
     }

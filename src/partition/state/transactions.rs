@@ -27,7 +27,9 @@ struct Aborted {
 }
 
 /// An entry of a map whose nodes are half full.
-const BY_PRODUCER_BYTES: usize = 48;
+const LONG_BYTES: usize = 48;
+/// An aborted transaction is *long* if more than this many others were aborted while it was open.
+const MAX_PASSED: usize = if cfg!(test) { 1 } else { 256 };
 
 #[derive(Serialize, Deserialize)]
 pub struct StoredTransactions<'a> {
@@ -42,9 +44,8 @@ pub struct Transactions {
     /// In the order of their abort records.
     aborted: VecDeque<Aborted>,
     open_starts: BTreeSet<Position>,
-    /// The first offset of each aborted one, by its producer and its last. Behind a transaction that
-    /// stayed open for long, no search of `aborted` stops early.
-    by_producer: BTreeMap<(i64, Offset), Offset>,
+    /// The first offset of each long one, by its producer and its last. So no search of `aborted` goes far.
+    long: BTreeMap<(i64, Offset), Offset>,
     /// Changes whenever one is forgotten.
     pub forgotten: u64,
 }
@@ -53,17 +54,22 @@ impl Aborted {
     fn key(&self) -> (i64, Offset) {
         (self.producer_id, self.last_offset)
     }
+
+    /// `at` is its place in `all`.
+    fn is_long(&self, all: &VecDeque<Self>, at: usize) -> bool {
+        let earlier = at.checked_sub(MAX_PASSED + 1).map(|at| &all[at]);
+        earlier.is_some_and(|it| it.last_offset >= self.first_offset)
+    }
 }
 
 impl From<StoredTransactions<'_>> for Transactions {
     fn from(stored: StoredTransactions) -> Self {
         let (open, aborted) = (stored.open.into_owned(), stored.aborted.into_owned());
+        let long = aborted.iter().enumerate();
+        let long = long.filter(|&(at, it)| it.is_long(&aborted, at));
         Self {
             open_starts: open.values().copied().collect(),
-            by_producer: aborted
-                .iter()
-                .map(|it| (it.key(), it.first_offset))
-                .collect(),
+            long: long.map(|(_, it)| (it.key(), it.first_offset)).collect(),
             open,
             aborted,
             forgotten: 0,
@@ -98,7 +104,7 @@ impl Transactions {
     }
 
     pub fn size_bytes(&self) -> usize {
-        self.aborted.capacity() * size_of::<Aborted>() + self.aborted.len() * BY_PRODUCER_BYTES
+        self.aborted.capacity() * size_of::<Aborted>() + self.long.len() * LONG_BYTES
     }
 
     pub fn write(&mut self, producer_id: i64, at: Position) {
@@ -118,7 +124,9 @@ impl Transactions {
                 last_offset: control,
                 stable_offset: self.first_open().map_or(control + 1, |open| open.offset),
             };
-            self.by_producer.insert(aborted.key(), start.offset);
+            if aborted.is_long(&self.aborted, self.aborted.len()) {
+                self.long.insert(aborted.key(), start.offset);
+            }
             self.aborted.push_back(aborted);
         }
     }
@@ -144,13 +152,18 @@ impl Transactions {
     }
 
     pub fn is_aborted(&self, producer_id: i64, offset: Offset) -> bool {
-        let next = self.by_producer.range((producer_id, offset)..).next();
+        let from = self.aborted.partition_point(|it| it.last_offset < offset);
+        let mut near = self.aborted.range(from..).take(MAX_PASSED + 1);
+        if let Some(next) = near.find(|it| it.producer_id == producer_id) {
+            return next.first_offset <= offset;
+        }
+        let next = self.long.range((producer_id, offset)..).next();
         next.is_some_and(|(&(id, _), &first)| id == producer_id && first <= offset)
     }
 
     pub fn forget_below(&mut self, limit: Offset) {
         while let Some(oldest) = self.aborted.front().filter(|it| it.last_offset < limit) {
-            self.by_producer.remove(&oldest.key());
+            self.long.remove(&oldest.key());
             self.aborted.pop_front();
             self.forgotten += 1;
         }
@@ -164,10 +177,46 @@ impl Transactions {
         self.aborted.retain(|it| {
             let stays = !is_cleaned(it.last_offset);
             if !stays {
-                self.by_producer.remove(&it.key());
+                self.long.remove(&it.key());
                 self.forgotten += 1;
             }
             stays
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_knows_each_aborted_record_however_long_its_transaction_was_open() {
+        for seed in 0..50 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut all, mut written, mut aborted) = (Transactions::default(), vec![], vec![]);
+            for offset in (0..300).map(Offset) {
+                let (producer, index) = (random.i64(0..6).min(random.i64(0..9)), LogIndex(0));
+                if random.bool() {
+                    all.write(producer, Position { index, offset });
+                    written.push((producer, offset));
+                    continue;
+                }
+                let (commit, start) = (random.bool(), all.start_of(producer));
+                let own =
+                    |it: &&(i64, Offset)| it.0 == producer && start.is_some_and(|s| s <= it.1);
+                aborted.extend(written.iter().filter(|it| !commit && own(it)).copied());
+                all.end(producer, commit, offset);
+            }
+            assert!((1..all.aborted.len()).contains(&all.long.len()));
+            let restored = Transactions::from(all.to_stored());
+            for &(producer, offset) in &written {
+                let found = [&all, &restored].map(|it| it.is_aborted(producer, offset));
+                assert_eq!(
+                    found,
+                    [aborted.contains(&(producer, offset)); 2],
+                    "seed {seed}"
+                );
+            }
+        }
     }
 }

@@ -4,7 +4,7 @@ use lz4_flex::frame::{BlockMode, BlockSize, FrameEncoder, FrameInfo};
 use zstd::zstd_safe::CParameter;
 
 use super::*;
-use crate::record::{Batch, BatchHeader};
+use crate::record::{Batch, BatchHeader, BatchLimits};
 
 const LIMIT: usize = 1 << 20;
 
@@ -175,7 +175,26 @@ fn a_number_padded_beyond_five_bytes_is_refused_but_opens_if_it_is_stored() {
         let bytes = header.seal([vec![0; BatchHeader::SIZE], length, body].concat());
         let batch = Batch::parse(bytes).unwrap();
         assert!(batch.records(0).unwrap().iter().all(|it| it.is_ok()));
-        let records = batch.produced_records(0).unwrap();
+        let records = batch.produced_records(BatchLimits::inflated(0)).unwrap();
         assert_eq!(records.iter().all(|it| it.is_ok()), size == 5, "{place}");
     }
+}
+
+#[test]
+fn the_window_is_what_a_decoder_would_keep() {
+    let (content, window) = (content(), compression::window_bytes);
+    for log in [10, 17, 27] {
+        let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+        encoder.set_parameter(CParameter::WindowLog(log)).unwrap();
+        encoder.write_all(&content).unwrap();
+        assert_eq!(window(Codec::Zstd, &encoder.finish().unwrap()), 1 << log);
+    }
+    let one_segment = zstd::bulk::compress(&content, 3).unwrap();
+    assert_eq!(window(Codec::Zstd, &one_segment), content.len());
+    let bare = snap::raw::Encoder::new().compress_vec(&content).unwrap();
+    assert_eq!(window(Codec::Snappy, &bare), content.len());
+    assert_eq!(
+        window(Codec::Snappy, &packed(Codec::Snappy, &content)),
+        32 << 10
+    );
 }

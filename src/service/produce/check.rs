@@ -8,6 +8,7 @@ use super::{Job, ProduceOptions, RequestMemory};
 use crate::cluster::Topic;
 use crate::model::{ApiError, Codec, ErrorCode};
 use crate::partition::{BatchValidator, MAX_NAMED_RECORDS, Prepared, prepare};
+use crate::record::BatchLimits;
 use crate::runtime::off_shard;
 use crate::security::{Operation, Resource};
 use crate::service::{Caller, Service};
@@ -82,7 +83,11 @@ impl<'a, M: RequestMemory> Checker<'a, M> {
         }
         let may_delete = service.may(self.caller, Operation::Delete, Resource::Topic(&topic.name));
         let now_ms = service.shard.scheduler().now_ms();
-        let check_within = |max_inflated_bytes| {
+        let check_within = |inflated_bytes| {
+            let limits = BatchLimits {
+                inflated_bytes,
+                whole_bytes: limits.max_batch_bytes,
+            };
             let (topic, batch) = (topic.clone(), batch.clone());
             move || {
                 let validator = BatchValidator {
@@ -92,7 +97,7 @@ impl<'a, M: RequestMemory> Checker<'a, M> {
                     internal: topic.is_internal(),
                     may_delete,
                     now_ms,
-                    max_inflated_bytes,
+                    limits,
                 };
                 prepare(batch, &validator)
             }

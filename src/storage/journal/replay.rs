@@ -104,14 +104,11 @@ pub async fn meant_for<'a>(
     file: &dyn File,
     entries: &'a [Entry],
 ) -> std::io::Result<Vec<&'a Entry>> {
-    let start = file.read(0, BLOCK + 1).await?;
-    let was_never_used = start.len() <= BLOCK && start.iter().all(|&byte| byte == 0);
+    let header = segment::Header::read(file).await?;
     // A damaged header must not cost the frames too: the checkpoint may know the salt.
-    let salt = blob::decode(segment::MAGIC, &start, Path::new("")).map(u32::from_le_bytes);
-    let is_meant = |it: &&Entry| {
-        salt.as_ref()
-            .map_or(!was_never_used, |&salt| salt == it.salt)
-    };
+    let salt = header.salt(Path::new("")).ok();
+    let was_used = !header.was_never_written();
+    let is_meant = |it: &&Entry| salt.map_or(was_used, |salt| salt == it.salt);
     let mut meant = Vec::from_iter(entries.iter().filter(is_meant));
     meant.sort_by_key(|entry| entry.position);
     Ok(meant)

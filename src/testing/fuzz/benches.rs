@@ -75,6 +75,7 @@ impl Replayed {
             offset: Offset(0),
             max_bytes: usize::MAX,
             at_least_one: true,
+            max_batch_bytes: usize::MAX,
             committed_only: false,
         }));
         fetched.expect("a fetch").size_bytes

@@ -8,7 +8,7 @@ use super::produced::batch_of;
 use crate::lifetime::is_marker_header;
 use crate::model::{Codec, Offset};
 use crate::partition::Placing;
-use crate::record::BatchHeader;
+use crate::record::{BatchHeader, BatchLimits};
 
 const INFLATED_BYTES: usize = 1 << 20;
 
@@ -29,7 +29,13 @@ fn placed(input: &[u8]) -> Option<()> {
     sent[8..12].copy_from_slice(&(batch.len() as u32 - 12).to_be_bytes());
     sent[17..21].copy_from_slice(&crc.to_be_bytes());
     let place = (offsets.clone(), Offset(0));
-    let placing = Placing::check(Uuid::nil(), place, Bytes::from(sent), INFLATED_BYTES).ok()?;
+    let placing = Placing::check(
+        Uuid::nil(),
+        place,
+        Bytes::from(sent),
+        BatchLimits::inflated(INFLATED_BYTES),
+    )
+    .ok()?;
     for (batch, missing) in &placing.batches {
         assert_eq!(batch.verify_crc(), Ok(()));
         let (header, mut count) = (batch.header, 0);

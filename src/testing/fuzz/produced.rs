@@ -10,7 +10,7 @@ use crate::lifetime::{
 };
 use crate::model::{Codec, Keep, LogConfig, Offset, PartitionName, Period, TopicConfig, TtlRules};
 use crate::partition::{BatchValidator, Prepared, prepare};
-use crate::record::{Batch, BatchBuilder, BatchHeader, Edit, Record};
+use crate::record::{Batch, BatchBuilder, BatchHeader, BatchLimits, Edit, Record};
 use crate::storage::blob;
 
 const INFLATED_BYTES: usize = 1 << 20;
@@ -93,7 +93,7 @@ pub fn prepared(batch: Bytes, config: &LogConfig) -> Option<Prepared> {
         internal: false,
         may_delete: true,
         now_ms: 1 << 40,
-        max_inflated_bytes: INFLATED_BYTES,
+        limits: BatchLimits::inflated(INFLATED_BYTES),
     };
     prepare(batch, &validator).ok()
 }

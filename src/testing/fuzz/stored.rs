@@ -178,6 +178,7 @@ async fn read(partition: &Partition) {
             offset: partition.marks().log_start,
             max_bytes: 1 << 20,
             at_least_one: true,
+            max_batch_bytes: usize::MAX,
             committed_only,
         };
         partition.fetch(query).await.ok();

@@ -11,7 +11,7 @@ use super::script::pick;
 use super::{Drive, Executor, Process};
 use crate::model::{ApiError, FormatLevel, Offset};
 use crate::partition::{self, BatchValidator, Partition, PartitionSpec, Partitions, Resources};
-use crate::record::MAX_INFLATED_BYTES;
+use crate::record::{BatchLimits, MAX_INFLATED_BYTES};
 use crate::runtime::Scheduler;
 use crate::storage::JournalConfig;
 
@@ -166,7 +166,7 @@ impl Machine {
             internal: false,
             may_delete: true,
             now_ms: self.process.now_ms(),
-            max_inflated_bytes: MAX_INFLATED_BYTES,
+            limits: BatchLimits::inflated(MAX_INFLATED_BYTES),
         };
         let produced =
             partition::prepare(batch, &validator).map(|batch| partition.produce(batch, None));

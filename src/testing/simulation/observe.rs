@@ -42,6 +42,7 @@ impl Sample {
             offset: Offset(from as i64),
             max_bytes,
             at_least_one: true,
+            max_batch_bytes: usize::MAX,
             committed_only,
         };
         let fetched = partition.fetch(query).await?;
@@ -202,6 +203,7 @@ async fn is_in_range(partition: &Partition, offset: usize) -> Result<bool, ApiEr
         offset: Offset(offset as i64),
         max_bytes: 0,
         at_least_one: false,
+        max_batch_bytes: usize::MAX,
         committed_only: false,
     };
     match partition.fetch(query).await {

@@ -1,11 +1,14 @@
 //! Groups, batches and lists of markers that are far larger than the broker may hold at once.
 
+use std::io::Write;
+
 use bytes::Bytes;
-use kafka_protocol::messages::ProduceRequest;
 use kafka_protocol::messages::produce_request::PartitionProduceData;
+use kafka_protocol::messages::{FetchRequest, FetchResponse, ProduceRequest};
+use kafka_protocol::protocol::Decodable;
 
 use super::*;
-use crate::harness::{RawBatch, produce_request};
+use crate::harness::{RawBatch, eventually, fetch_request, produce_request};
 
 const MESSAGE_TOO_LARGE: i16 = 10;
 
@@ -14,6 +17,20 @@ fn zstd_batch(records: &[Record]) -> Bytes {
     batch.records = zstd::bulk::compress(&batch.records, 1).unwrap();
     batch.attributes = 4;
     batch.seal()
+}
+
+/// With the widest window that consumers take, and no size ahead of the records.
+fn wide_zstd_batch(records: &[Record]) -> Bytes {
+    let mut batch = RawBatch::of_records(records);
+    let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+    encoder.window_log(27).unwrap();
+    encoder.write_all(&batch.records).unwrap();
+    (batch.records, batch.attributes) = (encoder.finish().unwrap(), 4);
+    batch.seal()
+}
+
+fn plain_batch(records: &[Record]) -> Bytes {
+    RawBatch::of_records(records).seal()
 }
 
 /// Sends one request with a copy of the batch for each of the partitions of `t`. Gives the error codes.
@@ -126,4 +143,83 @@ fn the_survivors_of_a_batch_that_is_read_in_pieces_are_served_whole() {
     send(&topic, [command(DELETE, "0,1500-1600")]);
     let expected = (1..1500).chain(1601..3000).map(|n| format!("{n:01000}"));
     assert!(topic.values() == Vec::from_iter(expected));
+}
+
+/// A shard of this one can hold a batch of 5.9 MiB.
+fn broker_for_large_batches(partitions: i32) -> Broker {
+    let broker = Broker::start_with(&["--memory", "128MiB"]);
+    let config = [("whittle.keep", "1"), ("max.message.bytes", "20000000")];
+    broker.topic("t", partitions, &config);
+    broker
+}
+
+fn of_size(key: &str, kibibytes: usize) -> Record {
+    Record::new(key, &"v".repeat(kibibytes << 10))
+}
+
+#[test]
+fn what_a_shard_could_not_hold_whole_is_refused() {
+    let broker = broker_for_large_batches(1);
+    let (one, many) = ([of_size("k", 6200)], vec![of_size("k", 100); 62]);
+    for (batch, cause) in [
+        (plain_batch(&many), "the batch is over"),
+        (zstd_batch(&one), "a record is over"),
+        (wide_zstd_batch(&many), "the codec's window is over"),
+    ] {
+        let answer = broker.connect().produce("t", batch);
+        let message = answer.error_message.unwrap();
+        assert_eq!(answer.error_code, MESSAGE_TOO_LARGE);
+        assert!(
+            message.starts_with(cause) && message.ends_with("--memory"),
+            "{message}"
+        );
+    }
+    for batch in [zstd_batch(&many), wide_zstd_batch(&many[..50])] {
+        assert_eq!(produce_to(&broker, 0..1, &batch), [0]);
+    }
+}
+
+#[test]
+fn the_largest_batches_are_written_read_and_swept_on_many_partitions_within_memory() {
+    const PARTITIONS: i32 = 24;
+    let records = [event("a"), of_size("k", 5800)];
+    let on_each = |client: &(dyn Fn(i32) + Sync)| {
+        std::thread::scope(|all| (0..PARTITIONS).for_each(|n| drop(all.spawn(move || client(n)))));
+    };
+    let read_each = |broker: &Broker| {
+        on_each(&|n| {
+            // On a busy machine a thread can pause long enough to be evicted, or wait too long for its turn.
+            eventually("the large record is served", || {
+                let mut wire = broker.connect();
+                wire.send(12, &fetch_request("t", &[(n, 0)]));
+                let Ok(mut body) = wire.receive_body::<FetchRequest>(12) else {
+                    return false;
+                };
+                let response = FetchResponse::decode(&mut body, 12).unwrap();
+                let found = response.responses[0].partitions[0].records.clone();
+                let batch = found.filter(|it| !it.is_empty());
+                batch.is_some_and(|it| it[57..61] == 1_i32.to_be_bytes())
+            });
+        });
+        assert_within_memory(broker);
+    };
+    for batch in [plain_batch(&records), wide_zstd_batch(&records)] {
+        let mut broker = broker_for_large_batches(PARTITIONS);
+        for n in 0..PARTITIONS {
+            assert_eq!(produce_to(&broker, n..n + 1, &batch), [0]);
+        }
+        // This ends the first record of each, so that its batch is rewritten for consumers.
+        let codes = produce_to(&broker, 0..PARTITIONS, &plain_batch(&events("a")));
+        assert_eq!(codes, [0; PARTITIONS as usize]);
+        read_each(&broker);
+        broker.kill();
+        broker.restart();
+        alter(&broker, "--config max.compaction.lag.ms=1000");
+        read_each(&broker);
+        eventually("the sweeps", || {
+            broker.metric("whittle_cleaner_reclaimed_bytes_total", "") > 0.0
+                && broker.metric("whittle_cleaner_backlog_bytes", "") == 0.0
+        });
+        assert_within_memory(&broker);
+    }
 }

@@ -61,6 +61,7 @@ impl Queue {
                 offset,
                 max_bytes: max_bytes.min(allowance.bytes),
                 at_least_one: allowance.is_untouched,
+                max_batch_bytes: usize::MAX,
                 committed_only: self.config.borrow().share_committed_only,
             };
             let fetched = match self.partition.fetch(query).await.map_err(ApiError::from) {

@@ -35,8 +35,9 @@ impl ShareMemory for Context {
 
     async fn grant(&self, wanted_bytes: usize, batch_bytes: usize) -> (Grant, usize) {
         let lanes = &self.server.memory.fetched;
+        let batch_bytes = batch_bytes.min(self.server.config.limits.max_batch_bytes);
         let grant = lanes
-            .grant(&self.fetch.appetite, wanted_bytes, batch_bytes)
+            .grant_binding(&self.fetch.appetite, wanted_bytes, batch_bytes)
             .await;
         let max_bytes = grant.max_bytes;
         (grant, max_bytes)

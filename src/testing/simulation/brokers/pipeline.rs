@@ -17,7 +17,7 @@ use super::broker::{Node, Phase};
 use super::client::{Addressee, Client, REQUEST_TIMEOUT, is_passing};
 use crate::model::{ApiError, Codec, ErrorCode, PartitionKey, Producer};
 use crate::partition::{self, BatchValidator, Prepared, Produced, ProducerOrder};
-use crate::record::{BatchHeader, MAX_INFLATED_BYTES};
+use crate::record::{BatchHeader, BatchLimits, MAX_INFLATED_BYTES};
 use crate::runtime::{Budget, within};
 use crate::testing::simulation::journal::note;
 use crate::testing::simulation::model::{Mark, Sent};
@@ -235,7 +235,7 @@ impl Connection {
             internal: false,
             may_delete: true,
             now_ms: self.node.shard.scheduler().now_ms(),
-            max_inflated_bytes: MAX_INFLATED_BYTES,
+            limits: BatchLimits::inflated(MAX_INFLATED_BYTES),
         };
         let mut prepared: Prepared = partition::prepare(batch, &validator)?;
         prepared.is_follower = is_follower;

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::stage::{Stage, secs};
 use crate::model::{Codec, Offset};
 use crate::partition::{Placing, WriteError};
-use crate::record::{BatchBuilder, MAX_INFLATED_BYTES};
+use crate::record::{BatchBuilder, BatchLimits, MAX_INFLATED_BYTES};
 
 const SOURCE: Uuid = Uuid::from_u128(1);
 const FAR: i64 = 10 << 32;
@@ -21,7 +21,13 @@ fn place(stage: &Stage, source: Uuid, span: Range<i64>, held: &[i64]) -> Result<
     };
     let bytes = held.iter().flat_map(batch).collect();
     let offsets = (Offset(span.start)..Offset(span.end), Offset(0));
-    let placing = Placing::check(source, offsets, bytes, MAX_INFLATED_BYTES).unwrap();
+    let placing = Placing::check(
+        source,
+        offsets,
+        bytes,
+        BatchLimits::inflated(MAX_INFLATED_BYTES),
+    )
+    .unwrap();
     Ok(stage.world.block_on(stage.led(0).place(placing))?.0)
 }
 

@@ -166,6 +166,7 @@ fn no_fetch_names_an_aborted_transaction_whose_abort_record_has_been_purged() {
         offset: Offset(0),
         max_bytes: 1,
         at_least_one: true,
+        max_batch_bytes: usize::MAX,
         committed_only: true,
     };
     let mut fetches_meanwhile = 0;

@@ -14,7 +14,7 @@ use crate::model::{ApiError, Codec, FormatLevel, NodeId, Offset, Producer, Topic
 use crate::partition::{
     BatchValidator, FetchQuery, Partition, PartitionSpec, Partitions, Prepared, Resources, prepare,
 };
-use crate::record::{BatchBuilder, MAX_INFLATED_BYTES};
+use crate::record::{BatchBuilder, BatchLimits, MAX_INFLATED_BYTES};
 use crate::replication::{Assignment, Envelope, Leadership, Replication, Transport};
 use crate::runtime::{Report, Scheduler};
 use crate::testing::simulation::machine::{ROOT, spec};
@@ -337,7 +337,7 @@ impl Stage {
             internal: false,
             may_delete: true,
             now_ms: 0,
-            max_inflated_bytes: MAX_INFLATED_BYTES,
+            limits: BatchLimits::inflated(MAX_INFLATED_BYTES),
         };
         prepare(batch, &validator)
     }
@@ -357,6 +357,7 @@ impl Stage {
                 offset: Offset(next as i64),
                 max_bytes: 1 << 20,
                 at_least_one: true,
+                max_batch_bytes: usize::MAX,
                 committed_only: true,
             });
             let fetched = self.await_for(secs(5), fetch)?.ok()?;

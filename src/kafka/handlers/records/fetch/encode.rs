@@ -185,6 +185,7 @@ mod tests {
         expected.last_stable_offset = last_stable.0;
         expected.log_start_offset = log_start.0;
         part.outcome = Ok(Fetched {
+            withheld_bytes: 0,
             marks: Watermarks {
                 log_start,
                 last_stable,

@@ -28,6 +28,8 @@ pub struct Order {
     pub asks: Arc<[Ask]>,
     /// The first partition with records may pass it by one batch.
     pub max_bytes: usize,
+    /// A larger batch is withheld.
+    pub max_batch_bytes: usize,
     /// The ask to start at, going round.
     pub first: usize,
     pub committed_only: bool,
@@ -53,10 +55,13 @@ pub async fn read(server: Rc<Server>, order: Order) -> Vec<Outcome> {
             offset: ask.offset,
             max_bytes: ask.max_bytes.min(order.max_bytes.saturating_sub(total)),
             at_least_one: total == 0,
+            max_batch_bytes: order.max_batch_bytes,
             committed_only: order.committed_only,
         };
         let outcome = read_one(&partitions, ask, query).await;
-        total += outcome.as_ref().map_or(0, |fetched| fetched.size_bytes);
+        total += outcome
+            .as_ref()
+            .map_or(0, |it| it.size_bytes + it.withheld_bytes);
         outcomes.push(outcome);
         if outcomes.len() % ASKS_PER_SLICE == 0 {
             pacer.pace().await;

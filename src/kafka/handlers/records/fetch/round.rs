@@ -11,7 +11,7 @@ use futures_util::future::select_all;
 
 use super::read::{self, Ask, Order};
 use super::session::{Entry, TopicRef};
-use super::share::Grant;
+use super::share::{Grant, ORDINARY_BATCH_BYTES};
 use super::{Outcome, Terms};
 use crate::cluster::{Metadata, Topic};
 use crate::kafka::{Context, Server};
@@ -50,6 +50,13 @@ pub struct Round {
     memory: Reservation,
     /// What the shards could read between them.
     max_bytes: usize,
+}
+
+/// A first batch that one shard had, and the fetch had no room for.
+#[derive(Clone, Copy)]
+struct Withheld {
+    group: usize,
+    bytes: usize,
 }
 
 /// What one shard read when it was woken.
@@ -114,19 +121,22 @@ impl Plan {
         } = lanes
             .grant(appetite, self.max_bytes(), self.batch_bytes)
             .await;
-        let mut round = self.read_into(context, memory, max_bytes).await;
-        let size = round.memory.bytes();
-        if size <= tolerated_bytes {
-            return round;
-        }
+        let mut round = self.read_into(context, memory, max_bytes, None).await;
+        let (size, withheld) = (round.memory.bytes(), round.withheld(self.turn));
         let lane = lanes.for_risk(appetite);
-        if let Some(memory) = lane.try_reserve(size) {
-            return Round { memory, ..round };
+        if withheld.is_none() {
+            if size <= tolerated_bytes {
+                return round;
+            }
+            if let Some(memory) = lane.try_reserve(size) {
+                return Round { memory, ..round };
+            }
         }
         round.drop_records();
+        let size = size + withheld.map_or(0, |it| it.bytes);
         let patience = QUEUE_PATIENCE.max(self.terms.max_wait);
         match within(context.server.scheduler(), patience, lane.reserve(size)).await {
-            Some(memory) => self.read_into(context, memory, max_bytes).await,
+            Some(memory) => self.read_into(context, memory, max_bytes, withheld).await,
             None => round,
         }
     }
@@ -136,9 +146,13 @@ impl Plan {
         context: &Context,
         mut memory: Reservation,
         max_bytes: usize,
+        paid_for: Option<Withheld>,
     ) -> Round {
-        let calls = self.groups.iter().map(|group| {
-            let order = self.order(group, max_bytes);
+        let calls = self.groups.iter().enumerate().map(|(n, group)| {
+            let mut order = self.order(group, max_bytes);
+            if let Some(batch) = paid_for.filter(|it| it.group == n) {
+                order.max_batch_bytes = batch.bytes;
+            }
             let read = move |server| read::read(server, order);
             context.shard().call(group.shard, read)
         });
@@ -147,26 +161,14 @@ impl Plan {
             outcomes.push(call.await);
         }
         if max_bytes < self.max_bytes() {
-            self.shed(&mut outcomes, max_bytes);
+            let first = paid_for.map_or(self.turn, |it| it.group);
+            shed(&mut outcomes, first, max_bytes);
         }
         memory.resize(outcomes.iter().map(|group| size_of(group)).sum());
         Round {
             outcomes,
             memory,
             max_bytes,
-        }
-    }
-
-    /// Each shard may pass its part by a batch. Once they have filled the response, the rest wait
-    /// for their turn.
-    fn shed(&self, outcomes: &mut [Vec<Outcome>], max_bytes: usize) {
-        let (before, after) = outcomes.split_at_mut(self.turn % outcomes.len().max(1));
-        let mut total = 0;
-        for group in after.iter_mut().chain(before) {
-            if total > max_bytes {
-                drop_records(group);
-            }
-            total += size_of(group);
         }
     }
 
@@ -180,6 +182,7 @@ impl Plan {
         let calls = calls.map(|(group, outcomes)| {
             let mut order = self.order(group, self.max_bytes());
             order.max_bytes = order.max_bytes.min(WOKEN_BYTES);
+            order.max_batch_bytes = ORDINARY_BATCH_BYTES;
             let seen = outcomes.iter().flatten().map(|fetched| fetched.marks);
             let seen = seen.map(|marks| marks.limit(order.committed_only));
             let seen = seen.collect();
@@ -218,6 +221,7 @@ impl Plan {
         Order {
             asks: group.asks.clone(),
             max_bytes: self.part(group, max_bytes),
+            max_batch_bytes: self.part(group, max_bytes).max(ORDINARY_BATCH_BYTES),
             // It moves on once each shard has been first, or some partitions would never be.
             first: if is_cut {
                 self.turn / self.groups.len()
@@ -244,6 +248,17 @@ impl Round {
         has_error
             || self.memory.bytes() >= plan.terms.min_bytes
             || plan.groups.iter().zip(&self.outcomes).any(is_filled)
+    }
+
+    /// Each `turn` looks at another group first.
+    fn withheld(&self, turn: usize) -> Option<Withheld> {
+        let count = self.outcomes.len();
+        (0..count).find_map(|n| {
+            let group = (turn % count + n) % count;
+            let sizes = self.outcomes[group].iter().flatten();
+            let bytes = sizes.map(|it| it.withheld_bytes).find(|&it| it > 0)?;
+            Some(Withheld { group, bytes })
+        })
     }
 
     /// Says whether there were any.
@@ -286,6 +301,19 @@ fn find_topic<'a>(
                 .service()
                 .topic_by_id(&context.caller, metadata, Operation::Read, *id)
         }
+    }
+}
+
+/// Each shard may pass its part by a batch. Once they have filled the response, the rest wait
+/// for their turn.
+fn shed(outcomes: &mut [Vec<Outcome>], first: usize, max_bytes: usize) {
+    let (before, after) = outcomes.split_at_mut(first % outcomes.len().max(1));
+    let mut total = 0;
+    for group in after.iter_mut().chain(before) {
+        if total > max_bytes {
+            drop_records(group);
+        }
+        total += size_of(group);
     }
 }
 

@@ -20,6 +20,9 @@ const TRIAL_BYTES: usize = 1 << 20;
 /// What a connection may try while memory is plentiful, before it has proven anything.
 const OPENING_BYTES: usize = 4 << 20;
 
+/// A larger batch is read only into room that was reserved for one of its size.
+pub const ORDINARY_BATCH_BYTES: usize = 2 << 20;
+
 pub struct Lanes {
     /// For anyone. Each takes a part of what is free, so responses shrink as it fills.
     open: Rc<Budget>,
@@ -42,7 +45,7 @@ pub struct Appetite {
 pub struct Grant {
     pub memory: Reservation,
     pub max_bytes: usize,
-    /// A first batch is read whatever its size. One beyond this must move to [`Purposes::for_risk`].
+    /// A first batch is read whatever its size. One beyond this must move to [`Lanes::for_risk`].
     pub tolerated_bytes: usize,
 }
 
@@ -127,6 +130,23 @@ impl Lanes {
             memory: self.swift.reserve(room(&self.swift, safe)).await,
             max_bytes: safe,
             tolerated_bytes: 2 * proven,
+        }
+    }
+
+    /// For a read that cannot be taken back, so that its room must hold whatever first batch it finds.
+    pub async fn grant_binding(
+        &self,
+        appetite: &Appetite,
+        wanted_bytes: usize,
+        batch_bytes: usize,
+    ) -> Grant {
+        if batch_bytes <= ORDINARY_BATCH_BYTES.max(self.swift.capacity() / 3) {
+            return self.grant(appetite, wanted_bytes, batch_bytes).await;
+        }
+        Grant {
+            memory: self.for_risk(appetite).reserve(batch_bytes).await,
+            max_bytes: wanted_bytes.min(appetite.next_bytes()).min(batch_bytes),
+            tolerated_bytes: usize::MAX,
         }
     }
 
