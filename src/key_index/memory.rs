@@ -8,10 +8,8 @@ use crate::lifetime::KeyTable;
 use crate::runtime::Counter;
 use crate::storage::Store;
 
-/// With this many bits for each key, a filter passes about one new key in a thousand.
-const BEST_BITS_PER_KEY: u64 = 16;
 /// A smaller run keeps its best filter under any pressure, since that costs little.
-const SMALL_RUN_SHARE: u64 = 24;
+const SMALL_RUN_SHARE: u64 = 12;
 /// However little memory there is, ended sets and aborted transactions may take this much.
 const LEAST_STATE_BYTES: usize = 2 << 20;
 /// A partition whose state is smaller is never refused for it. The limit on partitions pays for that.
@@ -22,6 +20,8 @@ pub struct KeyMemory {
     size_bytes: usize,
     /// What storage has taken, since its cache had no more to give.
     ceded_bytes: Cell<usize>,
+    /// What the cache would give up for filters.
+    credit_bytes: Cell<usize>,
     table_bytes: Cell<usize>,
     table_count: Cell<usize>,
     filter_bytes: Cell<usize>,
@@ -52,6 +52,7 @@ impl KeyMemory {
         Self {
             size_bytes,
             ceded_bytes: Cell::new(0),
+            credit_bytes: Cell::new(0),
             table_bytes: Cell::new(0),
             table_count: Cell::new(0),
             filter_bytes: Cell::new(0),
@@ -65,18 +66,29 @@ impl KeyMemory {
         }
     }
 
-    fn limit_bytes(&self) -> usize {
+    fn own_bytes(&self) -> usize {
         self.size_bytes - self.ceded_bytes.get()
+    }
+
+    /// Filters that pass half of the memory here take the cache's, where a byte saves fewer reads.
+    fn debt_bytes(&self) -> usize {
+        let beyond = self.filter_bytes.get().saturating_sub(self.own_bytes() / 2);
+        beyond.min(self.credit_bytes.get())
+    }
+
+    fn limit_bytes(&self) -> usize {
+        self.own_bytes() + self.debt_bytes()
     }
 
     /// Lends a little more at each tick, since the allocator is slow to give back what was freed.
     pub fn lend_to(&self, store: &Rc<Store>) {
         let most = self.size_bytes / 8 * 5;
         self.ceded_bytes.set(store.shortfall_bytes().min(most));
+        self.credit_bytes.set(store.spare_bytes() / 8 * 7);
         let more = self.lent_bytes.get() + self.limit_bytes() / 16;
         self.lent_bytes.set(more.min(self.spare_bytes()));
         let store = self.borrower.get_or_init(|| store.clone());
-        store.borrow_memory(self.lent_bytes.get());
+        store.borrow_memory(self.lent_bytes.get(), self.debt_bytes());
     }
 
     /// What is in use may double, and be copied as it does, before it is counted again.
@@ -87,10 +99,10 @@ impl KeyMemory {
     /// Must follow any growth.
     fn recall_loan(&self) {
         if let Some(store) = self.borrower.get()
-            && self.spare_bytes() < self.lent_bytes.get()
+            && (self.spare_bytes() < self.lent_bytes.get() || self.debt_bytes() > 0)
         {
-            self.lent_bytes.set(self.spare_bytes());
-            store.borrow_memory(self.lent_bytes.get());
+            self.lent_bytes.update(|lent| lent.min(self.spare_bytes()));
+            store.borrow_memory(self.lent_bytes.get(), self.debt_bytes());
         }
     }
 
@@ -111,15 +123,15 @@ impl KeyMemory {
         let others = self.used_bytes() - self.table_bytes.get();
         self.limit_bytes()
             .saturating_sub(others)
-            .max(self.limit_bytes() / 8)
+            .max(self.own_bytes() / 8)
             / 3
             * 2
     }
 
     fn filter_limit(&self) -> usize {
-        (self.limit_bytes() / 8 * 7)
+        (self.own_bytes() / 8 * 7 + self.credit_bytes.get())
             .saturating_sub(self.state_bytes.get())
-            .max(self.limit_bytes() / 4)
+            .max(self.own_bytes() / 4)
     }
 
     pub fn are_tables_too_large(&self) -> bool {
@@ -160,18 +172,17 @@ impl KeyMemory {
     pub(super) fn is_state_too_large(&self, own_bytes: usize) -> bool {
         let (all_bytes, limit) = (
             self.state_bytes.get(),
-            (self.limit_bytes() / 2).max(LEAST_STATE_BYTES),
+            (self.own_bytes() / 2).max(LEAST_STATE_BYTES),
         );
         all_bytes > limit && own_bytes * self.state_count.get() >= limit
     }
 
-    /// The size for a new filter of this many keys: its fair part, or less if the best needs less.
+    /// The most that a new filter of this many keys may take.
     pub(super) fn filter_bytes_for(&self, keys: u64) -> usize {
-        let best = keys * BEST_BITS_PER_KEY / 8;
         let limit = self.filter_limit() as u64;
         let all_keys = self.filtered_keys.get().max(keys).max(1);
         let fair = (u128::from(limit) * u128::from(keys) / u128::from(all_keys)) as u64 / 4 * 3;
-        best.min(fair.max(limit / SMALL_RUN_SHARE)) as usize
+        fair.max(limit / SMALL_RUN_SHARE) as usize
     }
 
     pub(super) fn filter_share(self: &Rc<Self>, size_bytes: usize, keys: u64) -> FilterShare {
@@ -188,7 +199,7 @@ impl KeyMemory {
     /// Reserves up to what is free, or else a quarter. One compaction runs on a shard at a time.
     pub fn reserve_map(&self, wanted_bytes: usize) -> MapShare<'_> {
         let free = self.limit_bytes().saturating_sub(self.used_bytes());
-        let most = (free / 8 * 7).max(self.limit_bytes() / 4);
+        let most = (free / 8 * 7).max(self.own_bytes() / 4);
         self.map_bytes.set(most.min(wanted_bytes));
         self.recall_loan();
         MapShare(self)
@@ -196,9 +207,9 @@ impl KeyMemory {
 }
 
 impl FilterShare {
-    pub(super) fn halve(&mut self) {
-        self.size_bytes /= 2;
-        self.memory.filter_bytes.update(|sum| sum - self.size_bytes);
+    pub(super) fn shrink_to(&mut self, size_bytes: usize) {
+        let saved = std::mem::replace(&mut self.size_bytes, size_bytes) - size_bytes;
+        self.memory.filter_bytes.update(|sum| sum - saved);
     }
 
     pub(super) fn room_bytes(memory: &KeyMemory) -> usize {
@@ -243,6 +254,20 @@ mod tests {
         assert!(rig.store.cached_bytes() > OneLog::MEMORY_BYTES * 3 / 2);
         memory.resize_table(0, OneLog::MEMORY_BYTES / 4);
         assert!(rig.store.cached_bytes() < OneLog::MEMORY_BYTES);
+    }
+
+    #[test]
+    fn filters_take_from_the_cache_only_what_nothing_else_needs() {
+        let world = World::new(1);
+        let (rig, size) = (OneLog::new(&world), OneLog::MEMORY_BYTES);
+        let (memory, log) = (Rc::new(KeyMemory::new(size)), rig.open().unwrap());
+        memory.lend_to(&rig.store);
+        (0..40).for_each(|_| rig.write(&log, 30_000));
+        let _filter = memory.filter_share(size / 2 * 3, 1);
+        assert!(!memory.are_filters_too_large() && rig.store.cached_bytes() < size / 4);
+        rig.store.lend_memory(size / 2);
+        memory.lend_to(&rig.store);
+        assert!(memory.are_filters_too_large());
     }
 
     #[test]

@@ -126,7 +126,7 @@ impl KeyIndex {
         let mut wanted = Vec::with_capacity(PROBES_AT_ONCE.min(digests.len()));
         for some in digests.chunks(PROBES_AT_ONCE).filter(|_| !runs.is_empty()) {
             wanted.clear();
-            wanted.extend(some.iter().copied().map(filter::Block::of));
+            wanted.extend(some.iter().copied().map(filter::Bits::of));
             some.iter()
                 .for_each(|&it| runs[0].filter.borrow().prefetch(it));
             for (n, run) in runs.iter().enumerate() {
@@ -135,7 +135,7 @@ impl KeyIndex {
                 let filter = run.filter.borrow();
                 for (&digest, wanted) in some.iter().zip(&wanted) {
                     next.prefetch(digest);
-                    if filter.has_bits(digest, wanted) {
+                    if filter.may_hold(digest, wanted) {
                         likely.push((digest, n));
                     }
                 }
@@ -295,20 +295,18 @@ impl KeyIndex {
         self.memory.must_spill(self.table_bytes.get())
     }
 
-    pub fn largest_filter_bytes(&self) -> usize {
+    /// How little it would cost to save memory on one of its filters, or 0 if none can shrink.
+    pub fn filter_slack(&self) -> u64 {
         let runs = self.runs.borrow();
-        let sizes = runs.iter().map(|run| run.filter.borrow().halvable_bytes());
-        sizes.max().unwrap_or(0)
+        let slacks = runs.iter().map(|run| run.filter.borrow().slack());
+        slacks.max().unwrap_or(0)
     }
 
     /// Trades memory for more reads of the disk.
-    pub fn halve_largest_filter(&self) {
+    pub fn shrink_a_filter(&self) {
         let runs = self.runs.borrow();
-        if let Some(run) = runs
-            .iter()
-            .max_by_key(|run| run.filter.borrow().halvable_bytes())
-        {
-            run.filter.borrow_mut().halve();
+        if let Some(run) = runs.iter().max_by_key(|run| run.filter.borrow().slack()) {
+            run.filter.borrow_mut().shrink();
         }
     }
 

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::KeyMemory;
-use super::filter::Filter;
+use super::filter::{Bits, Filter};
 use crate::lifetime::{Digest, KeyEntry, Slot};
 use crate::storage::{Access, Aligned, BLOCK, Context, File, Log, StorageError, blob};
 
@@ -126,6 +126,7 @@ impl Run {
         if crc != info.trailer_crc {
             return Err(damaged("its filter does not match its CRC"));
         }
+        filter.finish_loading();
         Ok(Self::new(info, path, fences, filter))
     }
 
@@ -168,7 +169,7 @@ impl Run {
 
     pub fn may_hold(&self, digest: Digest, slots: &Range<Slot>) -> bool {
         let is_within = |gap: &Range<Slot>| gap.start <= slots.start && slots.end <= gap.end;
-        self.filter.borrow().may_hold(digest)
+        self.filter.borrow().may_hold(digest, &Bits::of(digest))
             && !self.gaps.borrow().get(&digest).is_some_and(is_within)
     }
 
@@ -349,10 +350,7 @@ impl RunWriter {
             self.close_page();
         }
         // A merge sizes the filter before it knows how many entries still count.
-        let keys = count_keys(self.entries, &self.fences);
-        while self.filter.halvable_bytes() as u64 >= keys * 4 {
-            self.filter.halve();
-        }
+        self.filter.fit_to(count_keys(self.entries, &self.fences));
         let (mut pending, mut position) = (self.pending, self.position);
         let mut words = self
             .fences

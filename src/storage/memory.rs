@@ -33,6 +33,7 @@ pub struct Memory {
     terms: Cell<usize>,
     lent_bytes: Cell<usize>,
     borrowed_bytes: Cell<usize>,
+    filter_bytes: Cell<usize>,
     journal_bytes: Cell<usize>,
     pub large: LargeBuffers,
     pub reads: Rc<Budget>,
@@ -59,6 +60,7 @@ impl Memory {
             terms: Cell::new(0),
             lent_bytes: Cell::new(0),
             borrowed_bytes: Cell::new(0),
+            filter_bytes: Cell::new(0),
             journal_bytes: Cell::new(0),
             large: LargeBuffers::default(),
             reads: Budget::new(buffer_bytes),
@@ -75,7 +77,7 @@ impl Memory {
     /// For the cache and the journal.
     fn left_bytes(&self) -> usize {
         let all = self.size_bytes / 8 * 7 + self.borrowed_bytes.get();
-        all.saturating_sub(self.taken_bytes())
+        all.saturating_sub(self.taken_bytes() + self.filter_bytes.get())
     }
 
     /// By all that comes before the cache.
@@ -85,6 +87,11 @@ impl Memory {
             + self.terms.get() * TERM_BYTES
             + self.lent_bytes.get()
             + self.large.held_bytes()
+    }
+
+    /// Beside the buffers in flight and the smallest cache.
+    fn room_to_take(&self) -> usize {
+        self.size_bytes / 16 * 13
     }
 
     pub(super) fn room_for_large(&self) -> usize {
@@ -109,8 +116,10 @@ impl Store {
         self.cache.set_limit(self.memory.cache_bytes());
     }
 
-    /// Lets the cache be larger by this much, until the next call. A store that was given no cache gets none.
-    pub fn borrow_memory(&self, bytes: usize) {
+    /// Until the next call, the cache is larger by what keys have left, and smaller by what their
+    /// filters have taken. A store that was given no cache gets none.
+    pub fn borrow_memory(&self, bytes: usize, filter_bytes: usize) {
+        self.memory.filter_bytes.set(filter_bytes);
         let bytes = bytes * usize::from(self.memory.size_bytes > 0);
         self.memory.borrowed_bytes.set(bytes);
         self.cache.set_limit(self.memory.cache_bytes());
@@ -130,8 +139,16 @@ impl Store {
 
     /// How far the smallest cache is from fitting beside all that comes before it.
     pub fn shortfall_bytes(&self) -> usize {
-        let room = self.memory.size_bytes / 16 * 13;
-        self.memory.taken_bytes().saturating_sub(room)
+        self.memory
+            .taken_bytes()
+            .saturating_sub(self.memory.room_to_take())
+    }
+
+    /// What is left beside those and the smallest cache.
+    pub fn spare_bytes(&self) -> usize {
+        self.memory
+            .room_to_take()
+            .saturating_sub(self.memory.taken_bytes())
     }
 
     pub fn trim_memory(&self) {

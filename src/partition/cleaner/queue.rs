@@ -107,12 +107,10 @@ impl JobQueues {
     /// A busy partition keeps its own key table in bounds. This takes memory from the others too.
     pub fn trim_key_memory(self: &Rc<Self>, shared: &Shared, cleaners: &[Rc<Cleaner>]) {
         while shared.key_memory.are_filters_too_large()
-            && let Some(largest) = cleaners
-                .iter()
-                .max_by_key(|p| p.keys.largest_filter_bytes())
-            && largest.keys.largest_filter_bytes() > 0
+            && let Some(loosest) = cleaners.iter().max_by_key(|p| p.keys.filter_slack())
+            && loosest.keys.filter_slack() > 0
         {
-            largest.keys.halve_largest_filter();
+            loosest.keys.shrink_a_filter();
         }
         if !shared.key_memory.are_tables_too_large() || self.is_spilling.replace(true) {
             return;
