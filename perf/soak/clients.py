@@ -127,7 +127,10 @@ class Writer(Client):
 
 def delivered(model: Partition, record: Record, error: KafkaError | None, sent: Message) -> None:
     expect(error is None, f"{model.name} refused a record: {error}")
-    model.acknowledge(offset_of(sent), record)
+    # librdkafka gives no offset for a batch whose answer was in doubt, once the next one succeeds.
+    # The offsets of later records, and the audit, then show whether it is where it is due.
+    offset = sent.offset()
+    model.acknowledge(model.end if offset is None else offset, record)
 
 
 def offset_of(message: Message) -> int:
