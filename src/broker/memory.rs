@@ -155,6 +155,11 @@ mod tests {
         for in_cluster in [false, true] {
             assert!((5_000..20_000).contains(&split(512, 2, in_cluster).1.max_partitions));
             assert!((2_000..10_000).contains(&split(200, 2, in_cluster).1.max_connections));
+            let lowered = Limits {
+                max_batch_bytes: 82_711_664,
+                ..Limits::default()
+            };
+            assert_eq!(split(4096, 8, in_cluster).1, lowered);
             assert_eq!(split(8192, 8, in_cluster).1, Limits::default());
             assert_eq!(split(512, 2, in_cluster).1.max_batch_bytes / MIB, 30);
         }

@@ -2,9 +2,10 @@
 
 use bytes::Bytes;
 
-use super::compression::{self, Compressor};
 use super::records::{self, Records};
-use super::{BatchError, BatchHeader, MAX_INFLATED_BYTES, Record, portable, varint};
+use super::{
+    BatchError, BatchHeader, MAX_INFLATED_BYTES, Record, Rewriter, compression, portable, varint,
+};
 use crate::model::Codec;
 
 /// A rewrite of more than this compresses as it goes, so that it makes no second inflated copy.
@@ -193,30 +194,22 @@ impl Records {
         codec: Codec,
         edit: impl Fn(&Record) -> Edit,
     ) -> Result<Option<Batch>, BatchError> {
-        let (mut header, mut staged) = (self.header.emptied(codec), Vec::new());
         let size_bytes = self.size_after(&edit)? - BatchHeader::SIZE;
         if size_bytes == 0 {
             return Ok(None);
         }
-        let mut compressor = Compressor::new(codec, vec![0; BatchHeader::SIZE], size_bytes)?;
+        let mut rewriter = Rewriter::of(&self.header.emptied(codec), size_bytes)?;
         for record in self.iter() {
             let record = record?;
-            if put_edited(&mut staged, &record, edit(&record)) {
-                header.count_in(&record);
-            }
-            if staged.len() >= STAGED_BYTES {
-                compressor.write(&staged)?;
-                staged.clear();
-            }
+            rewriter.push_edited(&record, edit(&record))?;
         }
-        compressor.write(&staged)?;
-        Batch::parse(header.seal(compressor.finish()?)).map(Some)
+        rewriter.finish().map(Some)
     }
 }
 
 /// Says whether the record is kept.
 #[inline(always)]
-fn put_edited(out: &mut Vec<u8>, record: &Record, edit: Edit) -> bool {
+pub(super) fn put_edited(out: &mut Vec<u8>, record: &Record, edit: Edit) -> bool {
     match edit {
         Edit::Drop => return false,
         Edit::Keep => out.extend_from_slice(record.encoded),

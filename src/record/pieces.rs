@@ -4,10 +4,11 @@ use std::io::Read;
 
 use bytes::Bytes;
 
+use super::batch::put_edited;
 use super::compression::{self, Compressor, failed};
 use super::records::Records;
 use super::varint::{self, MAX_LONG_SIZE};
-use super::{Batch, BatchError, BatchHeader, MAX_INFLATED_BYTES, Record};
+use super::{Batch, BatchError, BatchHeader, Edit, MAX_INFLATED_BYTES, Record};
 use crate::model::Codec;
 
 /// A piece is the whole records among this many bytes, or else one record. Tests cut far smaller ones.
@@ -195,8 +196,20 @@ impl Rewriter {
             .map(|part| self.write(part))
     }
 
+    pub(super) fn push_edited(&mut self, record: &Record, edit: Edit) -> Result<(), BatchError> {
+        if put_edited(&mut self.pending, record, edit) {
+            self.header.count_in(record);
+        }
+        self.compress_piece()
+    }
+
     fn write(&mut self, part: &[u8]) -> Result<(), BatchError> {
         self.pending.extend_from_slice(part);
+        self.compress_piece()
+    }
+
+    /// Once a whole one is pending.
+    fn compress_piece(&mut self) -> Result<(), BatchError> {
         if self.pending.len() >= PIECE_BYTES {
             self.compressor.write(&self.pending)?;
             self.pending.clear();

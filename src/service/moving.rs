@@ -10,8 +10,7 @@ use crate::model::{
 };
 use crate::partition::{BackupPart, Partitions, Placing};
 use crate::protocol::{BackupMetadata, BackupPullRequest, Placed, Placement};
-use crate::record::BatchError;
-use crate::record::BatchLimits;
+use crate::record::{BatchError, BatchLimits};
 use crate::runtime::off_shard;
 use crate::security::{Operation, Resource};
 
